@@ -1,0 +1,1 @@
+"""Everything between the loss and the new weights in PyTorch training."""

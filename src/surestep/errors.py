@@ -1,0 +1,49 @@
+"""How surestep fails: its exceptions, its log, and the checks that arguments go through."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+from functools import cache
+from numbers import Integral, Real
+
+log = logging.getLogger("surestep")
+
+
+class DivergenceError(FloatingPointError):
+    """Too many updates in a row were not finite. The weights are still the last good ones."""
+
+    def __init__(self, message: str, reason: str | None = None, culprits: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.culprits = list(culprits)
+
+
+@cache
+def log_once(message: str) -> None:
+    log.warning(message)
+
+
+def listing(names: Sequence[str], most: int = 5) -> str:
+    """The first few of `names`, for a message."""
+    shown = ", ".join(names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def positive(name: str, value: object, advice: str = "", *, infinite: bool = False) -> float:
+    """`value` as a float, if it is a number above zero."""
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not (number > 0 and (infinite or number < math.inf)):
+        kind = "a number" if infinite else "a finite number"
+        raise ValueError(f"{name}={value!r}: must be {kind} above 0{'; ' if advice else ''}{advice}")
+    return number
+
+
+def count(name: str, value: object, why: str = "must be at least 1") -> int:
+    """`value` as an int, if it is a whole number from 1 up."""
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise ValueError(f"{name}={value!r}: must be an int")
+    if int(value) < 1:
+        raise ValueError(f"{name}={value!r}: {why}")
+    return int(value)
