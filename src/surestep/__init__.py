@@ -1,1 +1,29 @@
 """Everything between the loss and the new weights in PyTorch training."""
+
+from surestep import groups
+from surestep.config import build
+from surestep.errors import DivergenceError
+from surestep.guard import guarded_step
+from surestep.kernels.choice import backend
+from surestep.loss_scale import DynamicLossScale
+from surestep.optim import SGD, Adam, AdamW, MasterWeights
+from surestep.precision import cast
+from surestep.report import Outcome, Report
+from surestep.stepper import Stepper
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "DivergenceError",
+    "DynamicLossScale",
+    "MasterWeights",
+    "Outcome",
+    "Report",
+    "Stepper",
+    "backend",
+    "build",
+    "cast",
+    "groups",
+    "guarded_step",
+]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from surestep.torch_private import COMPILED_CHILD
@@ -68,11 +67,11 @@ def group_names(groups: Sequence[dict[str, Any]]) -> list[str]:
     return names
 
 
-def optimizer_names(optimizers: Sequence[torch.optim.Optimizer]) -> list[str]:
-    """`group_names` over several optimizers, whose positions also say which optimizer is meant."""
+def optimizer_names(optimizers: Sequence[Sequence[dict[str, Any]]]) -> list[str]:
+    """`group_names` over the groups of several optimizers. A position then says which one is meant."""
     several = len(optimizers) > 1
     return [
-        f"optimizer {number}, {name}" if several and "param_names" not in optimizer.param_groups[0] else name
-        for number, optimizer in enumerate(optimizers)
-        for name in group_names(optimizer.param_groups)
+        f"optimizer {number}, {name}" if several and "param_names" not in groups[0] else name
+        for number, groups in enumerate(optimizers)
+        for name in group_names(groups)
     ]

@@ -37,3 +37,25 @@ def registries(module: nn.Module) -> tuple[Mapping[str, Any], ...]:
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Keep a scheduler from warning that `optimizer.step()` was forgotten, when it was skipped."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
+    return module._buffers
+
+
+Hooks = list[Callable[..., Any]]
+
+
+def state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[Hooks, Hooks]:
+    """The hooks to run before and after `state_dict`."""
+    before, after = optimizer._optimizer_state_dict_pre_hooks, optimizer._optimizer_state_dict_post_hooks
+    return list(before.values()), list(after.values())
+
+
+def load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[Hooks, Hooks]:
+    """The hooks to run before and after `load_state_dict`."""
+    before, after = (
+        optimizer._optimizer_load_state_dict_pre_hooks,
+        optimizer._optimizer_load_state_dict_post_hooks,
+    )
+    return list(before.values()), list(after.values())

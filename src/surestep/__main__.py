@@ -1,0 +1,3 @@
+from surestep.cli import app
+
+app(prog_name="surestep")

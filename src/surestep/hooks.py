@@ -1,0 +1,50 @@
+"""Gradient hooks: the user's look at the true gradient, before it is clipped."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from surestep.kernels.records import HALF
+from surestep.roster import Roster
+from surestep.sums import Sums, gradients_of
+
+GradientHook = Callable[[dict[str, Tensor]], object]
+
+
+class GradientHooks:
+    def __init__(self) -> None:
+        self._hooks: OrderedDict[int, GradientHook] = OrderedDict()
+
+    def __bool__(self) -> bool:
+        return bool(self._hooks)
+
+    def register(self, hook: GradientHook) -> RemovableHandle:
+        if not callable(hook):
+            raise ValueError(f"fn={hook!r}: a gradient hook must be callable, with a dict of gradients")
+        handle = RemovableHandle(self._hooks)
+        self._hooks[handle.id] = hook
+        return handle
+
+    @torch.no_grad()
+    def run(self, roster: Roster, sums: Sums, factor: float) -> None:
+        """Turn what the window holds into true gradients, in at least fp32, and let the hooks edit them."""
+        sums.add(p for p in roster.optimized if p.dtype in HALF and id(p) not in sums.held)
+        found = zip(roster.names, gradients_of(roster.optimized, sums.held), strict=True)
+        true = {name: gradient for name, gradient in found if gradient is not None}
+        if true and factor != 1:
+            torch._foreach_mul_(list(true.values()), factor)
+        for hook in list(self._hooks.values()):
+            given = {**true}
+            hook(given)
+            if given.keys() != true.keys():
+                raise RuntimeError(
+                    "a gradient hook added or removed an entry; it may only change their values"
+                )
+            for name, gradient in given.items():
+                if gradient is not true[name]:
+                    true[name].copy_(gradient)

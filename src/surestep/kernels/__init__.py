@@ -1,0 +1,1 @@
+"""The arithmetic of an update, behind one interface (`backend.py`) with several back ends."""

@@ -1,0 +1,56 @@
+"""What a back end does. `reference.py` is the readable definition of each operation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from surestep.kernels.records import Clip, Layout
+from surestep.kernels.table import Integers, Table
+
+
+class Partials(NamedTuple):
+    """What `measure` finds in each chunk of a table's gradients, as they are held.
+
+    `sums` is float64, with a row for each chunk: the sum of |g|**norm_type (the largest |g| for the
+    infinity norm), then the same after clipping by value. The first is finite exactly when the chunk is.
+    `owners` says which row of the table each chunk belongs to.
+    """
+
+    sums: Tensor
+    owners: Integers
+
+
+class Backend(Protocol):
+    """The three stages of an update, and the two passes that a window needs."""
+
+    name: str
+
+    # Whether results stay on the device, so that the host must not read them until the next update.
+    defers: bool
+
+    def refuses(self, dtype: torch.dtype) -> str | None:
+        """Why this machine cannot run the kernels on a dtype that they are written for."""
+
+    def measure(self, table: Table, factor: float | Tensor, clip: Clip) -> Partials:
+        """Read a column of gradients, which are true gradients when multiplied by `factor`."""
+
+    def decide(
+        self, sums: Sequence[Tensor], factor: float | Tensor, veto: int | Tensor, clip: Clip
+    ) -> Tensor:
+        """Combine partial sums into a `Decision`. A `veto` other than 0 is a `Reason` to skip anyway."""
+
+    def apply(self, table: Table, layout: Layout, rows: Sequence[Sequence[float]], decision: Tensor) -> None:
+        """Count a step and update the table, unless the decision is to skip. Tags index `rows`."""
+
+    def add(self, table: Table, factor: float | Tensor) -> None:
+        """Add `factor` times a column of gradients into a column of sums, or overwrite those tagged 1.
+
+        A factor of 0 adds nothing, even of a gradient that is not finite.
+        """
+
+    def restore(self, buffers: Sequence[Tensor], saved: Sequence[Tensor], decision: Tensor) -> None:
+        """Put saved values back: all of them after a skip, else those that are no longer finite."""

@@ -1,0 +1,134 @@
+"""Which back end serves which tensors."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from surestep.errors import log_once
+from surestep.kernels.backend import Backend
+from surestep.kernels.records import PLAIN
+from surestep.kernels.reference import Reference
+from surestep.kernels.table import Shape, device_of, geometry
+
+REFERENCE: Backend = Reference()
+PLAIN_TYPES = (Tensor, nn.Parameter)  # a subclass may keep its values anywhere
+
+_KERNELS = {"cpu": "cpu"}  # the kind of device that each compiled back end is for
+
+
+def forced() -> str:
+    return os.environ.get("SURESTEP_BACKEND", "")
+
+
+def backend(device: torch.device | str | int = "cpu") -> str:
+    """The name of the back end that updates the parameters on `device`."""
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device={device!r}: not a device; try 'cpu' or 'cuda'") from error
+    return backend_for(device).name
+
+
+def backend_for(device: torch.device) -> Backend:
+    return _load(device.type, forced())
+
+
+@cache
+def _load(kind: str, wanted: str) -> Backend:
+    if wanted == REFERENCE.name:
+        return REFERENCE
+    if wanted and wanted not in _KERNELS:
+        choices = ", ".join([REFERENCE.name, *_KERNELS])
+        raise ValueError(f"SURESTEP_BACKEND={wanted}: no such back end; unset it, or use one of {choices}")
+    name = wanted or next((name for name, served in _KERNELS.items() if served == kind), None)
+    try:
+        if name is None:
+            raise ImportError("it has no kernels")
+        return cast(Backend, import_module(f"surestep.kernels.{name}").load(kind))
+    except ImportError as error:
+        if name and wanted and _KERNELS[name] == kind:
+            raise RuntimeError(f"SURESTEP_BACKEND={wanted}: that back end cannot load: {error}") from error
+        log_once(f"surestep uses its slower reference back end on {kind}: {error}")
+        return REFERENCE
+
+
+def _steps(tensor: Tensor) -> list[tuple[int, int]]:
+    return [(stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size != 1]
+
+
+def same_order(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors of one shape keep their elements in the same order in memory."""
+    return a.stride() == b.stride() or _steps(a) == _steps(b) or a.numel() == 0
+
+
+def _dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one run of memory, in any order of dimensions."""
+    if tensor.is_contiguous():
+        return True
+    span = 1
+    for stride, size in sorted(_steps(tensor)):
+        if stride != span:
+            return False
+        span *= size
+    return True
+
+
+def _obstacle(tensor: Tensor, first: Tensor, kernels: Backend) -> str | None:
+    """What keeps a kernel from walking `tensor` as flat memory, in step with `first`."""
+    if type(tensor) not in PLAIN_TYPES:
+        return f"tensors of class {type(tensor).__name__}"
+    if tensor.layout != torch.strided:
+        return "sparse gradients"
+    if tensor.dtype not in PLAIN:
+        return f"{tensor.dtype} tensors"
+    if tensor.shape != first.shape or tensor.device != first.device:
+        return "tensors that differ from their gradient in shape or device"
+    if not (_dense(tensor) and same_order(tensor, first)) or tensor.is_neg():
+        return "tensors with gaps, or whose strides differ from their gradient's"
+    return kernels.refuses(tensor.dtype)
+
+
+def serving(*row: Tensor) -> Backend:
+    """The back end for one row of a table."""
+    kernels = backend_for(row[0].device)
+    if kernels is not REFERENCE:
+        for tensor in row:
+            if obstacle := _obstacle(tensor, row[0], kernels):
+                return fall_back(obstacle)
+    return kernels
+
+
+def fall_back(what: str) -> Backend:
+    log_once(f"surestep uses its slower reference back end for {what}")
+    return REFERENCE
+
+
+def partition(keys: Iterable[Any]) -> Iterable[tuple[Any, list[int]]]:
+    """Each distinct key, in order of appearance, with the positions that have it."""
+    members: defaultdict[Any, list[int]] = defaultdict(list)
+    for position, key in enumerate(keys):
+        members[key].append(position)
+    return members.items()
+
+
+_recent: deque[tuple[Any, list[Shape]]] = deque(maxlen=8)
+
+
+def shapes(*columns: Sequence[Tensor]) -> list[Shape]:
+    """Split rows of tensors into as few tables as can be: one for each back end, device and dtype."""
+    signature = [forced(), list(map(device_of, columns[0])), *map(geometry, columns)]
+    for known, found in tuple(_recent):
+        if known == signature:
+            return found
+    keys = ((serving(*row), row[0].device, row[0].dtype) for row in zip(*columns, strict=True))
+    found = [Shape(key[0], members, columns[0]) for key, members in partition(keys)]
+    _recent.appendleft((signature, found))
+    return found

@@ -1,0 +1,66 @@
+"""The CPU back end: Numba kernels on the tensors' own memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from surestep.kernels.backend import Partials
+from surestep.kernels.choice import fall_back
+from surestep.kernels.cpu import programs
+from surestep.kernels.cpu.compiler import target
+from surestep.kernels.cpu.launcher import for_each_row, launch
+from surestep.kernels.records import GRADIENT, PLAIN, Clip, Decision, Layout
+from surestep.kernels.reference import Reference
+from surestep.kernels.table import Table
+
+
+class CPU(Reference):
+    """Deciding and restoring touch only a few numbers, so they are the reference's."""
+
+    name = "cpu"
+
+    def __init__(self) -> None:
+        triple, _, features = target()
+        self._converts_fp16 = not triple.startswith(("x86", "i686")) or "+f16c" in features.split(",")
+
+    def refuses(self, dtype: torch.dtype) -> str | None:
+        return "fp16 on a CPU without F16C" if dtype == torch.float16 and not self._converts_fp16 else None
+
+    def measure(self, table: Table, factor: float | Tensor, clip: Clip) -> Partials:
+        if clip.norm_type not in programs.NORMS:
+            return fall_back(f"norms with norm_type={clip.norm_type:g}").measure(table, factor, clip)
+        clamped = clip.value < math.inf and clip.norm < math.inf
+        program = programs.measure(PLAIN[table.column(GRADIENT)[0].dtype], clip.norm_type, clamped)
+        sums = np.empty((len(table.shape.chunks), 2))
+        limit = np.array([clip.value / float(factor)])
+        # Backwards, so that the update starts on the gradients that the cache still holds.
+        launch(program, table.pointers(), table.shape, limit, sums.reshape(-1), backwards=True)
+        return Partials(torch.from_numpy(sums), table.shape.chunks[:, 0])
+
+    def apply(self, table: Table, layout: Layout, rows: Sequence[Sequence[float]], decision: Tensor) -> None:
+        by = Decision.read(decision)
+        if by.reason:
+            return
+        program, pointers = programs.apply(layout), table.pointers()
+        shared = np.fromiter(chain((by.multiplier, by.limit), *rows), np.float64)
+        for_each_row(programs.count_step(), pointers)
+        launch(program, pointers, table.shape, shared)
+
+    def add(self, table: Table, factor: float | Tensor) -> None:
+        program = programs.add(PLAIN[table.column(GRADIENT)[0].dtype])
+        launch(program, table.pointers(), table.shape, np.array([float(factor)]))
+
+
+def load(kind: str) -> CPU:
+    if kind != "cpu":
+        raise ImportError("the cpu back end serves only the CPU")
+    if numba.config.DISABLE_JIT:
+        raise ImportError("NUMBA_DISABLE_JIT is set")
+    return CPU()

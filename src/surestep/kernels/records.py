@@ -1,0 +1,110 @@
+"""The small records that travel between the stages of an update and the back ends."""
+
+from __future__ import annotations
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+HALF = (torch.float16, torch.bfloat16)
+
+# The dtypes that kernels read and write, by the name of the format that stores them as they are.
+PLAIN = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values of `dtype` are summed and updated."""
+    return torch.float32 if dtype in HALF else dtype
+
+
+class Layout(NamedTuple):
+    """An update rule, and the formats in which its operands are stored. One kernel serves one layout."""
+
+    rule: str
+    gradient: str
+    weight: str
+    moments: tuple[str, ...]
+
+
+# The columns of a table to apply. A format takes two: its values, and what else it needs (a master).
+GRADIENT, STEP, WEIGHT, MOMENTS = 0, 1, 2, 4
+
+
+class AdamRow(NamedTuple):
+    """The coefficients of the Adam rule. At step t:
+
+    g = sign * g + l2 * w
+    m = beta1 * m + (1 - beta1) * g
+    v = beta2 * v + (1 - beta2) * g * g
+    d = (sqrt(v) + early_eps) / sqrt(1 - bias2**t) + eps
+    w = (1 - lr * decay) * w - lr / (1 - bias1**t) * m / d
+
+    With a third moment, the largest v so far takes the place of v in d.
+    """
+
+    lr: float
+    sign: float
+    l2: float
+    decay: float
+    beta1: float
+    beta2: float
+    bias1: float
+    bias2: float
+    eps: float
+    early_eps: float
+
+
+class SGDRow(NamedTuple):
+    """The coefficients of the SGD rule. m is 0 where no moment is stored.
+
+    g = sign * g + l2 * w
+    m = momentum * m + (first_intake at step 1, then intake) * g
+    w = (1 - lr * decay) * w - lr * (of_gradient * g + of_momentum * m)
+    """
+
+    lr: float
+    sign: float
+    l2: float
+    decay: float
+    momentum: float
+    first_intake: float
+    intake: float
+    of_gradient: float
+    of_momentum: float
+
+
+class Clip(NamedTuple):
+    """How to clip the true gradient. A bound that is not set is infinite."""
+
+    norm: float = math.inf
+    norm_type: float = 2.0
+    value: float = math.inf
+
+
+class Reason(IntEnum):
+    """Why an update is skipped."""
+
+    NONE = 0
+    GRADIENT = 1
+    LOSS = 2
+    EMPTY = 3
+
+
+class Decision(NamedTuple):
+    """The fields of a decision, which lives on the device as one float64 tensor.
+
+    The update uses `clamp(g, -limit, limit) * multiplier` for a gradient g as it is held.
+    """
+
+    reason: float = Reason.NONE
+    multiplier: float = 1.0
+    limit: float = math.inf
+    norm: float = math.nan
+
+    @classmethod
+    def read(cls, decision: Tensor) -> Decision:
+        """Waits for the device."""
+        return cls(*decision.tolist())

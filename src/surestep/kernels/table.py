@@ -1,0 +1,104 @@
+"""Tables of tensors: how one launch reaches many tensors, each where it lies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from operator import attrgetter, itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from surestep.kernels.backend import Backend
+
+Item = TypeVar("Item")
+Integers = NDArray[np.int64]
+
+CHUNK = 16384  # elements behind one partial sum
+
+# Unbound, for `map`: these run for every tensor at every update, and set the speed of small models.
+address_of = Tensor.data_ptr
+strides_of = Tensor.stride
+size_of = Tensor.numel
+dtype_of = attrgetter("dtype")
+device_of = attrgetter("device")
+bytes_of = attrgetter("nbytes")
+
+
+def geometry(tensors: Sequence[Tensor]) -> list[list[Any]]:
+    """All that decides how a kernel may walk these tensors, apart from where they are."""
+    try:
+        strides: list[Any] = list(map(strides_of, tensors))
+    except RuntimeError:  # compressed sparse tensors have none
+        strides = [t.stride() if t.layout == torch.strided else None for t in tensors]
+    return [strides, list(map(size_of, tensors)), list(map(dtype_of, tensors)), list(map(type, tensors))]
+
+
+def addresses(tensors: Sequence[Tensor]) -> list[int]:
+    """Where the tensors are now. Nothing tells of a move, so this is asked before every launch."""
+    found = list(map(address_of, tensors))
+    if 0 in found and any(address == 0 and t.numel() for address, t in zip(found, tensors, strict=True)):
+        raise RuntimeError("a tensor's storage has been freed, so it cannot take part in an update")
+    return found
+
+
+class Shape:
+    """What stays the same about a table from one update to the next. It holds no tensor of the user's.
+
+    `members` are the positions of the table's rows in the list that they were picked from.
+    """
+
+    def __init__(self, backend: Backend, members: list[int], tensors: Sequence[Tensor]) -> None:
+        self.backend = backend
+        self.members = members
+        self.device = tensors[members[0]].device
+        self.sizes = np.array([tensors[member].numel() for member in members], np.int64)
+        self.elements = int(self.sizes.sum())
+        self._pick: Callable[[Sequence[Any]], Sequence[Any]] = itemgetter(*members)
+        if members == list(range(members[0], members[-1] + 1)):
+            self._pick = itemgetter(slice(members[0], members[-1] + 1))
+
+    def pick(self, items: Sequence[Item]) -> Sequence[Item]:
+        return self._pick(items)
+
+    @cached_property
+    def chunks(self) -> Integers:
+        """For each chunk: the row that owns it, and the elements at which it starts and stops."""
+        counts = -(-self.sizes // CHUNK)
+        owners = np.repeat(np.arange(len(counts), dtype=np.int64), counts)
+        starts = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * CHUNK
+        return np.stack([owners, starts, np.minimum(starts + CHUNK, self.sizes[owners])], axis=1)
+
+
+class Table(NamedTuple):
+    """Rows of tensors for one launch. The tensors of a row are alike in shape, but for a step count.
+
+    `columns` has None for a column that the layout does not use. `tags` is a number for each row, whose
+    meaning is the operation's. `known` has the addresses of the columns that were checked a moment ago.
+    """
+
+    shape: Shape
+    columns: Sequence[Sequence[Tensor] | None]
+    tags: Sequence[int] | Integers | int = 0
+    known: Integers | None = None
+
+    def column(self, index: int) -> Sequence[Tensor]:
+        column = self.columns[index]
+        assert column is not None
+        return column
+
+    def pointers(self) -> Integers:
+        """For each row: the address of each column's tensor, then the tag."""
+        pointers = np.zeros((len(self.shape.members), len(self.columns) + 1), np.int64)
+        pointers[:, -1] = self.tags
+        unknown = self.columns
+        if self.known is not None:
+            pointers[:, 1:-1], unknown = self.known, self.columns[:1]
+        for index, column in enumerate(unknown):
+            if column is not None:
+                pointers[:, index] = addresses(column)
+        return pointers

@@ -1,0 +1,85 @@
+"""The loss scale, which lifts small gradients into fp16's range."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from surestep.errors import count, positive
+from surestep.kernels.records import Reason
+
+
+@dataclass(frozen=True)
+class DynamicLossScale:
+    """A loss scale that backs off when gradients overflow, and grows while they do not.
+
+    It grows after `growth_interval` applied updates with no overflow between them. It backs off at the
+    `hysteresis`-th overflow since it last grew, and at every later one.
+    """
+
+    init_scale: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    hysteresis: int = 1
+    min_scale: float = 2.0**-14
+    max_scale: float = 2.0**24
+
+    def __post_init__(self) -> None:
+        for name in ("init_scale", "growth_factor", "backoff_factor", "min_scale", "max_scale"):
+            positive(name, getattr(self, name))
+        count("growth_interval", self.growth_interval)
+        count("hysteresis", self.hysteresis)
+        if self.growth_factor <= 1:
+            raise ValueError(
+                f"growth_factor={self.growth_factor!r}: must be above 1, or the scale cannot grow"
+            )
+        if self.backoff_factor >= 1:
+            raise ValueError(
+                f"backoff_factor={self.backoff_factor!r}: must be below 1, or the scale cannot fall"
+            )
+        if not self.min_scale <= self.init_scale <= self.max_scale:
+            raise ValueError(
+                f"init_scale={self.init_scale!r}: must lie between min_scale={self.min_scale!r} "
+                f"and max_scale={self.max_scale!r}"
+            )
+
+
+LossScale = Literal["auto"] | float | DynamicLossScale | None
+
+
+class Scaler:
+    """The current scale. It lives where the decisions do, and follows them without being read."""
+
+    def __init__(self, loss_scale: LossScale, fp16: bool) -> None:
+        self.automatic = isinstance(loss_scale, str) and loss_scale == "auto"
+        if self.automatic:
+            loss_scale = DynamicLossScale() if fp16 else None
+        self.rule = loss_scale if isinstance(loss_scale, DynamicLossScale) else None
+        advice = 'use "auto", None, a number or a DynamicLossScale'
+        start = self.rule.init_scale if self.rule else 1.0 if loss_scale is None else loss_scale
+        values = [positive("loss_scale", start, advice), 0, 0]
+        # Replaced, never written: a report that has not been read yet holds the scale that it used.
+        self.scale, self.streak, self.overflows = torch.tensor(values, dtype=torch.float64, device="cpu")
+
+    def move(self, device: torch.device) -> None:
+        self.scale, self.streak, self.overflows = (
+            t.to(device) for t in (self.scale, self.streak, self.overflows)
+        )
+
+    def follow(self, reason: Tensor) -> None:
+        """Only an overflow of the gradients lowers it: no scale cures a loss that is already not finite."""
+        if (rule := self.rule) is None:
+            return
+        reason = reason.to(self.scale.device)
+        overflow = reason == Reason.GRADIENT
+        streak, overflows = self.streak + (reason == Reason.NONE), self.overflows + overflow
+        grow = (streak >= rule.growth_interval) & ~overflow
+        back_off = overflow & (overflows >= rule.hysteresis)
+        scale = torch.where(grow, self.scale * rule.growth_factor, self.scale)
+        scale = torch.where(back_off, scale * rule.backoff_factor, scale)
+        self.scale = scale.clamp(rule.min_scale, rule.max_scale)
+        self.streak, self.overflows = streak * ~(grow | overflow), overflows * ~grow

@@ -1,0 +1,145 @@
+"""What every optimizer of ours has: masters for half parameters, and a step that can take orders."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NamedTuple, overload
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from surestep.errors import listing
+from surestep.kernels.choice import same_order
+from surestep.kernels.records import wide
+from surestep.names import group_names
+from surestep.sums import Held
+from surestep.torch_private import eager
+
+MASTER = "master"  # the key of a master in a parameter's state
+
+
+class Order(NamedTuple):
+    """What a guarded update hands to `step`: its decision, and the tensors that stand in for `.grad`."""
+
+    decision: Tensor | None
+    held: Held
+
+
+class Keeper(Optimizer):
+    """An optimizer that keeps the masters of its half parameters.
+
+    A guarded update goes through the public `step`, since schedulers, hooks, profilers and subclasses all
+    hang on that. It leaves its order in `_order` for the time of the call.
+    """
+
+    _order = Order(None, {})
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], Any]) -> Any: ...
+
+    @eager
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. Like torch's, this checks and clips nothing."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._update(self._order)
+        torch.clear_autocast_cache()  # an enclosing autocast region would go on serving the old weights
+        return loss
+
+    def _update(self, order: Order) -> None:
+        raise NotImplementedError
+
+    def _master(self, param: Tensor) -> Tensor | None:
+        """The master as it is stored, which is stale wherever the weight has been written since."""
+        raise NotImplementedError
+
+    def _set_master(self, param: Tensor, master: Tensor | None) -> None:
+        raise NotImplementedError
+
+
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return list(chain.from_iterable(map(itemgetter("params"), optimizer.param_groups)))
+
+
+def laid_out_like(param: Tensor, tensor: Tensor, copy: bool = False) -> Tensor:
+    """`tensor` as state for `param`: dense, in at least fp32, on its device and in its memory format."""
+    dtype, tensor = wide(param.dtype), tensor.to_dense() if tensor.is_sparse else tensor
+    if not copy and (tensor.dtype, tensor.device) == (dtype, param.device) and same_order(tensor, param):
+        return tensor
+    return torch.empty_like(param, dtype=dtype).copy_(tensor.detach())
+
+
+def saved_entries(
+    optimizer: Optimizer, packed: dict[str, Any]
+) -> Iterator[tuple[str, Tensor, int, dict[str, Any]]]:
+    """For each parameter that has state in a state dict: its name, itself, its group's number, and that."""
+    if not {"state", "param_groups"} <= packed.keys():
+        raise ValueError("state_dict: it lacks 'state' or 'param_groups', so it is not an optimizer's state")
+    ours, theirs = ([len(g["params"]) for g in gs] for gs in (optimizer.param_groups, packed["param_groups"]))
+    if ours != theirs:
+        raise ValueError(f"state_dict: its groups have {theirs} parameters, but the optimizer's have {ours}")
+    keys = [(number, key) for number, group in enumerate(packed["param_groups"]) for key in group["params"]]
+    for name, param, (number, key) in zip(
+        group_names(optimizer.param_groups), parameters(optimizer), keys, strict=True
+    ):
+        if packed["state"].get(key):
+            yield name, param, number, packed["state"][key]
+
+
+def check_shape(name: str, key: str, saved: Tensor, param: Tensor) -> None:
+    if saved.shape != param.shape:
+        raise ValueError(
+            f"state_dict: the {key} of {name} has shape {tuple(saved.shape)}, but the parameter has "
+            f"{tuple(param.shape)}; the state is of another model, or its parameters are in another order"
+        )
+
+
+def refuse_shared(params: Sequence[Tensor], names: Callable[[], Sequence[str]]) -> None:
+    """Refuse a parameter that would be updated twice."""
+    keys = list(map(id, params))
+    if len(set(keys)) < len(keys):
+        times = Counter(keys)
+        twice = list(dict.fromkeys(name for name, key in zip(names(), keys, strict=True) if times[key] > 1))
+        raise ValueError(
+            f"{listing(twice)}: listed twice by the optimizers; give each parameter to one, once"
+        )
+
+
+def required_arguments(function: Callable[..., Any]) -> list[str]:
+    arguments = inspect.signature(function).parameters.values()
+    variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+    return [a.name for a in arguments if a.default is a.empty and a.kind not in variadic]
+
+
+@cache
+def _needs_closure(step: Callable[..., Any]) -> bool:
+    return len(required_arguments(step)) > 1
+
+
+def optimizer_list(optimizer: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
+    """One optimizer or several as a list, if they can share an update."""
+    optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+    if not optimizers:
+        raise ValueError(f"optimizer={optimizer!r}: an update needs at least one optimizer")
+    for each in optimizers:
+        if not isinstance(each, Optimizer):
+            raise ValueError(
+                f"optimizer: got a {type(each).__name__}; give a torch optimizer, or a list of them"
+            )
+        if _needs_closure(type(each).step):
+            raise ValueError(
+                f"optimizer: {type(each).__name__} needs a closure to evaluate the loss again, so its update "
+                "cannot be checked beforehand; call its own step(closure)"
+            )
+    return optimizers

@@ -1,0 +1,65 @@
+"""The host's account of the updates: how many were applied, the schedule, and when to give up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from surestep.errors import DivergenceError, count, log
+from surestep.report import Report, cause
+from surestep.schedule import Schedule
+
+_ADVICE = {
+    "loss": "look for bad data, a forward pass that overflows, or too high a rate",
+    "gradient": "look for an infinite slope, such as sqrt's at 0, or a loss scale that is held too high",
+}
+
+
+class Progress:
+    """Where the device decides, an update is settled only when the next one starts, or on being asked."""
+
+    def __init__(self, schedule: Schedule, max_skips: int) -> None:
+        self.schedule = schedule
+        self.max_skips = count("max_skips", max_skips)
+        self.updates = 0
+        self.skips = 0  # in a row, and not finite: an empty window says nothing about divergence
+        self._pending: tuple[Report, Callable[[], None]] | None = None
+        self._diverged: Report | None = None
+
+    def record(self, report: Report, deferred: bool) -> None:
+        if deferred:
+            self._pending = report, self.schedule.advance_on_trust()
+            return
+        self._count(report)
+        if report.applied:
+            self.schedule.advance()
+        self.check()
+
+    def settle(self) -> None:
+        if self._pending is not None:
+            (report, take_back), self._pending = self._pending, None
+            self._count(report)
+            if not report.applied:
+                take_back()
+
+    def check(self) -> None:
+        """Settle, and raise if the last update was one skip too many."""
+        self.settle()
+        report, self._diverged = self._diverged, None
+        if report is not None and report.reason is not None:
+            raise DivergenceError(
+                f"{self.skips} updates in a row were skipped, the last because "
+                f"{cause(report.reason, report.culprits)}, at loss scale {report.loss_scale:g}. The weights "
+                f"are still those of update {self.updates}; {_ADVICE[report.reason]}",
+                report.reason,
+                report.culprits,
+            )
+
+    def _count(self, report: Report) -> None:
+        self.updates = report.updates
+        if report.applied:
+            self.skips = 0
+            return
+        log.warning("%s", report)
+        if report.reason != "empty":
+            self.skips += 1
+            self._diverged = report if self.skips >= self.max_skips else None

@@ -1,0 +1,109 @@
+"""What an update tells the user."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from surestep.errors import listing
+
+_CAUSES = {
+    "gradient": "a gradient was not finite",
+    "loss": "the loss was not finite",
+    "empty": "every micro-batch had weight 0",
+}
+
+
+def cause(reason: str, culprits: list[str]) -> str:
+    return _CAUSES[reason] + (f" ({listing(culprits)})" if culprits else "")
+
+
+class Outcome:
+    """The result of `guarded_step`. On a GPU, the first field that is read waits for the update."""
+
+    applied: bool
+    grad_norm: float
+    """The norm of the true gradient, before clipping."""
+    culprits: list[str]
+    """The parameters whose gradient was not finite."""
+
+    _fields: ClassVar[tuple[str, ...]] = ("applied", "grad_norm", "culprits")
+
+    def __init__(self, read: Callable[[], dict[str, Any]]) -> None:
+        self._read = read
+
+    def _settle(self) -> None:
+        if "_read" in vars(self):
+            vars(self).update(self._read())
+            del self._read  # and the tensors that it holds
+
+    if not TYPE_CHECKING:  # or a type checker would accept every misspelt field
+
+        def __getattr__(self, name):
+            if name not in self._fields or "_read" not in vars(self):
+                raise AttributeError(f"{type(self).__name__} has no field {name!r}")
+            self._settle()
+            return getattr(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._fields}
+
+    def __bool__(self) -> bool:
+        raise TypeError("an Outcome is neither true nor false; test outcome.applied")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.__getstate__().items())})"
+
+
+class Report(Outcome):
+    """The result of a window. It is always true, so that `if report := stepper.step(loss)` sees skips too."""
+
+    updates: int
+    """Applied updates so far, this one included."""
+    reason: str | None
+    """Why it was skipped: "loss", "gradient" or "empty"."""
+    loss: float
+    """The weighted mean over the window."""
+    weight: float
+    micro_batches: int
+    loss_scale: float
+    lr: list[float]
+    """The rate of each group of each optimizer, as this update used it."""
+    replays: int
+
+    _fields = (
+        "updates",
+        *Outcome._fields,
+        "reason",
+        "loss",
+        "weight",
+        "micro_batches",
+        "loss_scale",
+        "lr",
+        "replays",
+    )
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        scale = f"  scale {self.loss_scale:g}" if self.loss_scale != 1 else ""
+        if self.reason:
+            why = cause(self.reason, self.culprits)
+            return f"update {self.updates + 1} skipped: {why}  loss {self.loss:.4g}{scale}"
+        low, high = min(self.lr), max(self.lr)
+        rates = f"{low:.3g}" if low == high else f"{low:.3g} to {high:.3g}"
+        return (
+            f"update {self.updates}  loss {self.loss:.4g}  grad norm {self.grad_norm:.3g}  lr {rates}{scale}"
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields as strict JSON: None stands for a number that is not finite."""
+        return {name: _strict(value) for name, value in self.__getstate__().items()}
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_strict, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

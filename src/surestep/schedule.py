@@ -1,0 +1,80 @@
+"""Schedulers, advanced once for each applied update."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from surestep.optim.base import required_arguments
+
+
+def _innermost(optimizer: Any) -> Any:
+    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+class Schedule:
+    def __init__(self, scheduler: Any, optimizers: Sequence[Optimizer]) -> None:
+        self.schedulers: list[Any] = (
+            [] if scheduler is None else list(scheduler) if isinstance(scheduler, Sequence) else [scheduler]
+        )
+        self._optimizers = list(map(_innermost, optimizers))
+        if len(set(map(id, self.schedulers))) < len(self.schedulers):
+            raise ValueError("scheduler: one is listed twice, so it would advance twice; list it once")
+        for each in self.schedulers:
+            name = type(each).__name__
+            if not callable(getattr(each, "step", None)):
+                raise ValueError(
+                    f"scheduler: a {name} has no step(); give a torch scheduler, or a list of them"
+                )
+            if needed := required_arguments(each.step):
+                raise ValueError(
+                    f"scheduler: {name}.step needs `{needed[0]}`, which a stepper does not have; "
+                    "leave it out, and step it yourself"
+                )
+            driven = getattr(each, "optimizer", None)
+            if isinstance(driven, Optimizer) and _innermost(driven) not in self._optimizers:
+                raise ValueError(
+                    f"scheduler: this {name} drives another optimizer; build it on the stepper's"
+                )
+
+    def rates(self) -> list[float | Tensor | None]:
+        rates = [group.get("lr") for optimizer in self._optimizers for group in optimizer.param_groups]
+        return [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
+
+    def advance(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.step()
+
+    def advance_on_trust(self) -> Callable[[], None]:
+        """Advance before it is known that the update was applied. Returns the way to take that back."""
+        groups = (
+            [group for each in self._optimizers for group in each.param_groups] if self.schedulers else []
+        )
+        states = [
+            deepcopy(s.state_dict()) if hasattr(s, "state_dict") else {**vars(s)} for s in self.schedulers
+        ]
+        before = [
+            {k: v.clone() if isinstance(v, Tensor) else v for k, v in group.items()} for group in groups
+        ]
+        self.advance()
+        after = [{**group} for group in groups]
+
+        def take_back() -> None:
+            for scheduler, state in zip(self.schedulers, states, strict=True):
+                getattr(scheduler, "load_state_dict", vars(scheduler).update)(state)
+            for group, old, new in zip(groups, before, after, strict=True):
+                for key, value in old.items():
+                    if group.get(key) is not new.get(key):
+                        continue  # the user has set it since
+                    if isinstance(group[key], Tensor):
+                        group[key].copy_(value)
+                    else:
+                        group[key] = value
+
+        return take_back

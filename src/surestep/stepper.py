@@ -1,0 +1,305 @@
+"""The stepper, which takes losses and makes updates. It only coordinates."""
+
+from __future__ import annotations
+
+import math
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from surestep import loop, stages
+from surestep.distributed import refuse_ranks
+from surestep.errors import count
+from surestep.guard import findings
+from surestep.hooks import GradientHook, GradientHooks
+from surestep.kernels.records import Decision, Reason
+from surestep.kernels.transfer import Readback
+from surestep.loss_scale import LossScale, Scaler
+from surestep.optim.base import optimizer_list
+from surestep.penalty import scaled_grad
+from surestep.precision import Model, as_module, cast, fp32_weights, precision_named, with_masters
+from surestep.progress import Progress
+from surestep.report import Report
+from surestep.roster import Roster
+from surestep.running_stats import RunningStats
+from surestep.schedule import Schedule
+from surestep.sums import gradients_of
+from surestep.torch_private import eager
+from surestep.window import Totals, Window, check_loss, checked_weight
+
+
+class Stepper:
+    """Everything between the loss and the new weights.
+
+    Args:
+        model: A module, or a container of the modules that are trained.
+        optimizer: One or several, ours or foreign. They share one norm and one decision.
+        precision: How the model is cast, in place, and whether `forward` autocasts. None changes nothing.
+        keep_fp32: Globs on the names of parameters that must not be narrowed.
+        accumulate: Micro-batches in a window.
+        reduction: "mean" divides a window's gradient by the sum of its weights; "sum" does not.
+        clip_norm: The largest norm of the true gradient, over all optimizers.
+        norm_type: The order of that norm.
+        clip_value: The largest magnitude of an element. It is applied before `clip_norm`.
+        scheduler: One or several, advanced once for each applied update.
+        loss_scale: "auto" (dynamic with fp16, else none), None, a number, or a `DynamicLossScale`.
+        max_skips: So many non-finite updates in a row raise `DivergenceError`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        optimizer: Optimizer | Sequence[Optimizer],
+        *,
+        precision: str | None = None,
+        keep_fp32: Sequence[str] = (),
+        accumulate: int = 1,
+        reduction: Literal["mean", "sum"] = "mean",
+        clip_norm: float | None = None,
+        norm_type: float = 2.0,
+        clip_value: float | None = None,
+        scheduler: Any = None,
+        loss_scale: LossScale = "auto",
+        max_skips: int = 50,
+    ) -> None:
+        if reduction not in ("mean", "sum"):
+            raise ValueError(f"reduction={reduction!r}: must be 'mean' or 'sum'")
+        self._model, optimizers = as_module(model), optimizer_list(optimizer)
+        refuse_ranks(self._model)
+        self.accumulate = accumulate
+        self._mean = reduction == "mean"
+        self._precision = precision_named(precision)
+        self._clip = stages.clipping(clip_norm, norm_type, clip_value)
+        self._progress = Progress(Schedule(scheduler, optimizers), max_skips)
+        self._roster = Roster(self._model, optimizers)
+        self._scaler = Scaler(loss_scale, self._precision.uses_fp16(self._roster.everything))
+        # Last, so that a refused argument leaves the model as it was.
+        self._optimizers = cast(self._model, optimizers, precision, keep_fp32)
+
+        self._window, self._stats, self._hooks = Window(), RunningStats(), GradientHooks()
+        self._updating = False
+        self._survey()
+        weakref.finalize(self, _warn_if_open, self._window)
+
+    @property
+    def accumulate(self) -> int:
+        """Micro-batches in a window. It may be assigned at any time."""
+        return self._accumulate
+
+    @accumulate.setter
+    def accumulate(self, value: int) -> None:
+        self._accumulate = count("accumulate", value, "a window needs at least one micro-batch")
+
+    @property
+    def updates(self) -> int:
+        """Applied updates so far."""
+        self._progress.settle()
+        return self._progress.updates
+
+    @property
+    def loss_scale(self) -> float:
+        """The scale that the next backward pass will use."""
+        return float(self._scaler.scale)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """The optimizers, a foreign one over half parameters inside its `MasterWeights`."""
+        return list(self._optimizers)
+
+    @property
+    def schedulers(self) -> list[Any]:
+        self._progress.settle()
+        return list(self._progress.schedule.schedulers)
+
+    @contextmanager
+    def forward(self, last: bool = False) -> Iterator[None]:
+        """The context for a forward pass. Under `no_grad` it serves evaluation, and leaves the window alone.
+
+        `last` says that `flush()` follows, which makes no difference to one process.
+        """
+        self._before_forward()
+        with ExitStack() as stack:
+            for kind in self._roster.device_types if self._precision.autocast else ():
+                stack.enter_context(torch.autocast(kind, self._precision.autocast))
+            yield
+
+    @eager
+    def backward(self, loss: Tensor, weight: float | Tensor = 1.0, **options: Any) -> None:
+        """Add a micro-batch to the window. `loss` is its mean, over `weight` samples or tokens.
+
+        Weight 0 drops it, even if its loss is NaN. `options` go to `torch.autograd.backward`.
+        """
+        check_loss(loss)
+        if unknown := options.keys() - {"inputs", "retain_graph", "create_graph"}:
+            raise ValueError(f"{min(unknown)}=: not an option of backward; it takes inputs and retain_graph")
+        window = self._window
+        if not window.micro_batches:
+            self._resurvey()
+        weight = checked_weight(weight, self._roster)
+        with self._working():
+            self._stats.before_backward()
+            if window.micro_batches:
+                window.verify(self._roster)
+            else:
+                window.open(self._roster, self.accumulate)
+            window.add(loss, weight, self._scaler.scale, options)
+
+    def step(self, loss: Tensor, weight: float | Tensor = 1.0, **options: Any) -> Report | None:
+        """`backward`, and then `flush` if the window is full."""
+        self.backward(loss, weight, **options)
+        return self.flush() if self._window.micro_batches >= self.accumulate else None
+
+    @eager
+    def flush(self) -> Report | None:
+        """End the window now, with an update that is applied or skipped. None if it is empty."""
+        if not self._window.micro_batches:
+            return None
+        with self._working():
+            self._progress.check()
+            self._resurvey()
+            self._window.verify(self._roster)
+            totals = self._window.close(self._scaler.scale, self._mean)
+            measurement, decision = self._judge(totals)
+            deferred = measurement.decider.defers
+            report = self._report(totals, measurement, decision)
+            stages.apply(self._optimizers, self._window.sums.held, decision, deferred)
+            self._scaler.follow(decision[0])
+            self._stats.close(decision)
+        self._window.clear()
+        self._progress.record(report, deferred)
+        return report
+
+    def discard(self) -> None:
+        """Drop the open window: its gradients, and what it did to norm layers' running statistics."""
+        self._refuse_reentry()
+        self._window.clear()
+        self._stats.close()
+
+    def run(self, batches: Iterable[loop.Batch], loss_fn: loop.LossFunction[loop.Batch]) -> Iterator[Report]:
+        """The whole loop, as an iterator of reports. `loss_fn(batch)` returns a loss or `(loss, weight)`."""
+        return loop.run(self, batches, loss_fn)
+
+    @eager
+    def grad(self, outputs: Tensor | Sequence[Tensor], inputs: Any, **options: Any) -> tuple[Any, ...]:
+        """`torch.autograd.grad` under the loss scale, returned unscaled (and in fp32 for fp16 inputs).
+
+        An overflow in it skips the window for the reason "gradient", so that the scale backs off.
+        """
+        with self._without_autocast():
+            gradients, overflow = scaled_grad(outputs, inputs, self._scaler.scale, options)
+        earlier = self._window.overflow
+        self._window.overflow = overflow if earlier is None else overflow | earlier
+        return gradients
+
+    def register_gradient_hook(self, fn: GradientHook) -> RemovableHandle:
+        """Call `fn({name: true gradient})` before each update with finite gradients. It may edit them."""
+        return self._hooks.register(fn)
+
+    def fp32_weights(self) -> dict[str, Any]:
+        """A copy of the model's state dict at full precision, from the masters."""
+        return fp32_weights(self._model, self._optimizers)
+
+    def _judge(self, totals: Totals) -> tuple[stages.Measurement, Tensor]:
+        def judge(factor: float | Tensor) -> tuple[stages.Measurement, Tensor]:
+            gradients = gradients_of(self._roster.optimized, self._window.sums.held)
+            measurement = stages.measure(gradients, factor, self._clip)
+            return measurement, stages.decide(measurement, totals.veto)
+
+        measurement, decision = judge(totals.factor)
+        if self._hooks and not Decision.read(decision).reason:
+            self._hooks.run(self._roster, self._window.sums, float(totals.factor))
+            return judge(1.0)
+        return measurement, decision
+
+    def _report(self, totals: Totals, measurement: stages.Measurement, decision: Tensor) -> Report:
+        numbers = torch.stack([totals.loss, totals.weight, self._scaler.scale])
+        copy = Readback(torch.cat([numbers.to(decision.device), decision]))
+        names, rates, updates = self._roster.names, self._progress.schedule.rates(), self._progress.updates
+        micro_batches = self._window.micro_batches
+
+        def read() -> dict[str, Any]:
+            loss, weight, scale, *rest = copy.wait()
+            verdict = Decision(*rest)
+            return findings(verdict, measurement, lambda: names) | {
+                "updates": updates + (not verdict.reason),
+                "reason": Reason(int(verdict.reason)).name.lower() if verdict.reason else None,
+                "loss": loss,
+                "weight": weight,
+                "micro_batches": micro_batches,
+                "loss_scale": scale,
+                "lr": [math.nan if rate is None else float(rate) for rate in rates],
+                "replays": 0,
+            }
+
+        return Report(read)
+
+    @eager
+    def _before_forward(self) -> None:
+        if not self._window.micro_batches:
+            self._resurvey()
+        if torch.is_grad_enabled():
+            self._stats.before_forward()
+
+    def _resurvey(self) -> None:
+        if not self._roster.holds(self._optimizers):
+            self._survey()
+
+    def _survey(self) -> None:
+        """Catch up with a model that has moved, or gained or lost parameters."""
+        roster = Roster(self._model, self._optimizers, self._roster)
+        if (
+            self._scaler.automatic
+            and not self._scaler.rule
+            and any(p.dtype == torch.float16 for p in roster.everything)
+        ):
+            raise RuntimeError(
+                "the model became fp16 after its stepper chose not to scale the loss; cast it first"
+            )
+        self._roster = roster
+        self._optimizers = [with_masters(optimizer, {}) for optimizer in self._optimizers]
+        self._scaler.move(roster.home)
+        self._stats.watch(self._model)
+
+    def _refuse_reentry(self) -> None:
+        if self._updating:
+            raise RuntimeError(
+                "the stepper was called from inside one of its own hooks; call it from the loop"
+            )
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """For the time of a backward pass or an update. If that fails, the window is dropped."""
+        self._refuse_reentry()
+        self._updating = True
+        try:
+            with self._without_autocast():
+                yield
+        except BaseException:
+            self._updating = False
+            self.discard()
+            raise
+        finally:
+            self._updating = False
+
+    def _without_autocast(self) -> ExitStack:
+        """An enclosing region would change the dtypes of a backward pass, or of Muon's products."""
+        stack = ExitStack()
+        for kind in self._roster.device_types:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        return stack
+
+
+def _warn_if_open(window: Window) -> None:
+    if window.micro_batches:
+        message = (
+            f"a Stepper was dropped with {window.micro_batches} micro-batches unused: flush() was not called"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

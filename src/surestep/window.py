@@ -1,0 +1,200 @@
+"""The open window: the gradients of its micro-batches, summed with their weights.
+
+What is held is `scale * sum(weight * gradient) / divisor`. The divisor is free, and is chosen so that every
+backward pass starts from about `scale / accumulate`, whatever the size of the weights. That is what
+keeps fp16 in range. The update's multiplier takes out the rest.
+
+- fp32 gradients are summed by autograd, in `.grad`. The divisor is a power of two, which rounds nothing,
+  and moves only when a weight is far from those before it.
+- Half gradients are moved into fp32 sums before the next backward pass. The weight is applied on the way,
+  in fp32, so there the divisor follows each weight exactly.
+- A weight that only the device knows may be 0 beside a NaN loss. Every gradient then takes the way through
+  the sums, whose kernel can leave it out.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from surestep.errors import listing
+from surestep.kernels.records import HALF, Reason
+from surestep.roster import Roster
+from surestep.sums import Sums, grad_of
+from surestep.torch_private import version
+
+_REACH = 2.0**32  # how far a divisor may be from that of the sums: far inside fp32's range
+
+
+class Totals(NamedTuple):
+    """A closed window, as 0-dim tensors. Times `factor`, the gradients that it holds are the true ones."""
+
+    factor: Tensor
+    veto: Tensor
+    loss: Tensor
+    weight: Tensor
+
+
+def _power_of_two(at_least: float) -> float:
+    mantissa, exponent = math.frexp(at_least)
+    return math.ldexp(1, exponent - (mantissa == 0.5))
+
+
+def _multiply(tensors: Sequence[Tensor | None], factor: float) -> None:
+    if factor != 1 and (present := [tensor for tensor in tensors if tensor is not None]):
+        with torch.no_grad():
+            torch._foreach_mul_(present, factor)
+
+
+class Window:
+    def __init__(self) -> None:
+        self.sums = Sums()
+        self.params: list[Tensor] = []
+        self.clear()
+
+    def clear(self) -> None:
+        for param in self.params:
+            param.grad = None
+        self.sums.clear()
+        self.micro_batches = 0
+        self.passes = 0  # backward passes: a micro-batch that is known to weigh 0 gets none
+        self.span = 1.0  # `accumulate`, rounded up to a power of two
+        self.divisor: float | Tensor = 1.0  # of what is in `.grad`
+        self.sums_divisor = 1.0
+        self.masking = False
+        self.overflow: Tensor | None = None  # in `Stepper.grad`, for the micro-batch to come
+        self._seen: list[Tensor | None] = []
+        self._versions: list[int] = []
+
+    def open(self, roster: Roster, accumulate: int) -> None:
+        overflow = self.overflow
+        self.params = roster.everything
+        self.clear()
+        self.overflow, self.span = overflow, _power_of_two(accumulate)
+        self.halves = [param for param in self.params if param.dtype in HALF and param.requires_grad]
+        self.loss, self.weight, self.overflows = torch.zeros(3, dtype=torch.float64, device=roster.home)
+
+    def add(self, loss: Tensor, weight: float | Tensor, scale: Tensor, options: dict[str, Any]) -> None:
+        if isinstance(weight, Tensor) or weight > 0:
+            seed = scale * self._make_room(weight)
+            torch.autograd.backward(loss, seed.to(loss.dtype).to(loss.device).view(loss.shape), **options)
+            self.passes += 1
+            self._tally(loss.detach().to(self.loss.device).double().view(()), weight)
+        self.micro_batches += 1
+        self.overflow = None
+        self.remember()
+
+    def close(self, scale: Tensor, mean: bool) -> Totals:
+        if self.passes > 1 and (self.halves or self.masking):
+            self._set_aside()
+            if not isinstance(self.divisor, Tensor):
+                _multiply(list(map(grad_of, self.params)), self.divisor / self.sums_divisor)
+            self.divisor = self.sums_divisor
+        empty = self.weight == 0
+        factor = self.divisor / (scale * self.weight if mean else scale)
+        veto = torch.where(self.loss.isfinite(), empty * Reason.EMPTY, Reason.LOSS)
+        veto = veto.masked_fill(self.overflows > 0, Reason.GRADIENT)
+        return Totals(factor.masked_fill(empty, 1), veto, self.loss / self.weight, self.weight)
+
+    def remember(self) -> None:
+        """Take what is in `.grad` now as the window's own."""
+        self._seen = list(map(grad_of, self.params))
+        self._versions = [version(gradient) for gradient in self._seen if gradient is not None]
+
+    def verify(self, roster: Roster) -> None:
+        """Raise if `.grad` has changed since the last micro-batch."""
+        seen, versions = self._seen, self._versions
+        self.remember()
+        same = all(map(is_, seen, self._seen)) and versions == self._versions
+        now, self._seen = self._seen, []  # a gradient that is set aside must be free to go
+        if same:
+            return
+        before = iter(versions)
+        changed = [
+            roster.name_of.get(param, "a replaced parameter")
+            for param, old, new in zip(self.params, seen, now, strict=True)
+            if (old is not None and next(before) != version(old)) or old is not new
+        ]
+        raise RuntimeError(
+            f"the gradients of {listing(changed)} were changed in an open window, which is now discarded. "
+            "The stepper owns .grad: drop zero_grad(), clip with clip_norm=, edit in a gradient hook, and "
+            "give another network's backward its own inputs="
+        )
+
+    def _make_room(self, weight: float | Tensor) -> float:
+        """Bring what is held into line with the next micro-batch. Returns the share of the scale to seed."""
+        self.masking |= isinstance(weight, Tensor)
+        if self.passes:
+            self._set_aside()
+        wanted = weight * self.span
+        if isinstance(weight, Tensor) or isinstance(wanted, Tensor) or self.masking:
+            self.divisor = wanted
+            return 1 / self.span
+        exact = bool(self.halves) or (self.span == 1 and not self.passes)
+        wanted = wanted if exact else _power_of_two(wanted)
+        if not self.passes:
+            self.divisor = self.sums_divisor = wanted
+        elif exact or not 1 / 16 <= weight * self.span / self.divisor <= min(2, self.span):
+            self._move_divisor(wanted)
+        return weight / float(self.divisor)
+
+    def _move_divisor(self, wanted: float) -> None:
+        if wanted > self.sums_divisor * _REACH:
+            _multiply(list(self.sums.held.values()), self.sums_divisor / wanted)
+            self.sums_divisor = wanted
+        wanted = max(wanted, self.sums_divisor / _REACH)
+        _multiply(list(map(grad_of, self.params)), float(self.divisor) / wanted)
+        self.divisor = wanted
+
+    def _set_aside(self) -> None:
+        """Move gradients from `.grad` into the sums."""
+        params = self.params if self.masking else self.halves
+        if params:
+            with torch.no_grad():
+                self.sums.add(params, self.divisor / self.sums_divisor)
+            for param in params:
+                param.grad = None
+
+    def _tally(self, loss: Tensor, weight: float | Tensor) -> None:
+        weighted = weight * loss
+        self.loss = self.loss + (
+            weighted.masked_fill(weight == 0, 0) if isinstance(weight, Tensor) else weighted
+        )
+        self.weight = self.weight + weight
+        if self.overflow is not None:
+            self.overflows = self.overflows + (self.overflow & (weight != 0))
+
+
+def checked_weight(weight: object, roster: Roster) -> float | Tensor:
+    """The weight as a float; or as a float64 tensor, if reading it would mean waiting for the device."""
+    if isinstance(weight, Tensor) and weight.ndim == 0 and not weight.is_complex():
+        if roster.defers and weight.device.type == roster.home.type:
+            weight = weight.detach().to(roster.home, torch.float64)
+            return weight.masked_fill(
+                (weight < 0) | weight.isinf(), math.nan
+            )  # which makes the update a skip
+        weight = weight.item()
+    if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
+        given = f"a tensor of shape {tuple(weight.shape)}" if isinstance(weight, Tensor) else repr(weight)
+        raise ValueError(
+            f"weight={given}: must be one finite number, not negative: the samples or tokens of the loss"
+        )
+    return float(weight)
+
+
+def check_loss(loss: object) -> None:
+    if not isinstance(loss, Tensor):
+        raise ValueError(
+            f"loss: got a {type(loss).__name__}; give one tensor, and add several losses up first"
+        )
+    if loss.numel() != 1 or not loss.is_floating_point():
+        raise ValueError(
+            f"loss: got a {loss.dtype} tensor of shape {tuple(loss.shape)}; give the micro-batch's mean, "
+            "as one floating-point element"
+        )
