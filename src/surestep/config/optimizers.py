@@ -1,0 +1,92 @@
+"""The `optimizer` and `groups` sections."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from surestep import groups, optim
+from surestep.config.files import join
+from surestep.config.schema import Fields, blame, checked, chosen, fields_of
+from surestep.groups.builders import Group
+
+_OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
+    name: kind
+    for name, kind in vars(torch.optim).items()
+    if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
+} | {"AdamW": optim.AdamW, "Adam": optim.Adam, "SGD": optim.SGD}
+
+_BUILDERS: dict[str, Callable[..., list[Group]]] = {
+    "no_decay": groups.no_decay,
+    "yolov5": groups.yolov5,
+    "layer_decay": groups.layer_decay,
+}
+_SHARED = ("lr", "weight_decay")
+
+
+class OptimizerPlan:
+    """The two sections, checked, and ready to be applied to a model."""
+
+    def __init__(self, optimizer: object, grouping: object) -> None:
+        if isinstance(optimizer, list):
+            raise ValueError("optimizer: a config holds one; for several, pass them to Stepper yourself")
+        self._kind, rest = chosen("optimizer", optimizer, _OPTIMIZERS)
+        if self._kind is torch.optim.LBFGS:
+            raise ValueError("optimizer.type: LBFGS needs a closure, which a stepper lacks; choose another")
+        self._fields = fields_of(self._kind, without=("params",))
+        self._options = checked("optimizer", rest, self._fields)
+        self._try("optimizer", {})
+        self._builder, self._arguments = self._grouping(grouping)
+
+    @property
+    def nominal_accumulate(self) -> int | None:
+        """The window that the groups' decay was scaled for, if it was."""
+        sizes = {name: value for name, value in self._arguments.items() if name.endswith("batch_size")}
+        with blame("groups"):
+            return None if sizes.get("batch_size") is None else groups.nominal_accumulate(**sizes)
+
+    def make(self, model: nn.Module) -> Optimizer:
+        # Some optimizers, such as Rprop, have no decay.
+        values = (
+            {"weight_decay": 0.0} | {name: field[1] for name, field in self._fields.items()} | self._options
+        )
+        shared = {
+            name: values[name] for name in _SHARED if name in inspect.signature(self._builder).parameters
+        }
+        with blame("groups"):
+            made = self._builder(model, **shared, **self._arguments)
+        with blame("optimizer"):
+            return self._kind(made, **self._options)
+
+    def _grouping(self, section: object) -> tuple[Callable[..., list[Group]], dict[str, Any]]:
+        if section is None or isinstance(section, list):
+            rules = [self._rule(join("groups", index), item) for index, item in enumerate(section or [])]
+            return groups.from_rules, {"rules": rules}
+        builder, rest = chosen("groups", section, _BUILDERS)
+        fields = fields_of(builder, without=("model", *_SHARED))
+        if "layers" in fields:
+            fields["layers"] = (str | list[str], ...)
+        return builder, checked("groups", rest, fields, {name: f"set optimizer.{name}" for name in _SHARED})
+
+    def _rule(self, key: str, section: object) -> groups.Rule:
+        multipliers = {"lr": "use lr_mult", "weight_decay": "use decay_mult"}
+        per_group: Fields = {name: field for name, field in self._fields.items() if name not in _SHARED}
+        misplaced = dict.fromkeys([*per_group, "name"], "put it under options")
+        arguments = checked(key, section, fields_of(groups.Rule), multipliers | misplaced)
+        if arguments.get("options"):
+            fields = per_group | {"name": (str, None)}
+            options = checked(f"{key}.options", arguments["options"], fields, multipliers)
+            self._try(f"{key}.options", {name: options[name] for name in options.keys() & per_group})
+            arguments["options"] = options
+        with blame(key):
+            return groups.Rule(**arguments)
+
+    def _try(self, key: str, options: dict[str, Any]) -> None:
+        """Has the optimizer judge some values. torch checks its arguments, but never a group's keys."""
+        with blame(key):
+            self._kind([torch.zeros(1, 1, device="cpu", requires_grad=True)], **self._options | options)
