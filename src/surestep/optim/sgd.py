@@ -61,6 +61,7 @@ class SGD(Fused):
     def _check(self, group: Group) -> None:
         super()._check(group)
         check_range("momentum", group["momentum"])
+        check_range("dampening", group["dampening"])
 
     def _moments(self, group: Group) -> tuple[str, ...]:
         return ("momentum_buffer",) if group["momentum"] else ()
