@@ -16,8 +16,8 @@ from surestep.kernels.records import Decision
 from surestep.kernels.transfer import Readback
 from surestep.names import optimizer_names
 from surestep.optim.base import optimizer_list, parameters, refuse_shared
+from surestep.optim.fused import Fused
 from surestep.report import Outcome, cause
-from surestep.sums import gradients_of
 from surestep.torch_private import eager
 
 # The last outcome of each optimizer whose device may still be working on it.
@@ -52,15 +52,17 @@ def guarded_step(
     first, then by norm. `.grad` is not cleared, and its values afterwards are unspecified.
     """
     optimizers, clip = optimizer_list(optimizer), stages.clipping(clip_norm, norm_type, clip_value)
-    params = [param for each in optimizers for param in parameters(each)]
     names = partial(optimizer_names, [each.param_groups for each in optimizers])
-    refuse_shared(params, names)
-    if optimizers[0] in _unread:
+    if len(optimizers) > 1 or not isinstance(optimizers[0], Fused):  # ours refuse it when they are built
+        refuse_shared([param for each in optimizers for param in parameters(each)], names)
+    if _unread and optimizers[0] in _unread:
         _unread.pop(optimizers[0])._settle()
 
-    measurement = stages.measure(gradients_of(params, {}), _unscaling(loss_scale), clip)
+    factor = _unscaling(loss_scale)
+    sources = stages.gather(optimizers, {})
+    measurement = stages.measure(sources, factor, clip)
     decision = stages.decide(measurement)
-    stages.apply(optimizers, {}, decision, measurement.decider.defers)
+    stages.apply(sources, decision, measurement.decider.defers)
 
     copy = Readback(decision)
 

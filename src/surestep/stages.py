@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import compress, repeat
-from operator import is_not
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,14 +15,15 @@ from surestep.distributed import refuse_shards
 from surestep.errors import positive
 from surestep.kernels.backend import Backend, Partials
 from surestep.kernels.choice import REFERENCE, shapes
-from surestep.kernels.records import HALF, Clip, Decision, Reason
+from surestep.kernels.records import GRADIENT, HALF, Clip, Decision, Reason
 from surestep.kernels.reference import FP32_MAX, scale_
 from surestep.kernels.table import Table
 from surestep.optim.base import Keeper, Order, parameters
 from surestep.optim.fused import Fused
 from surestep.optim.masters import MasterWeights
+from surestep.optim.plan import Prepared
 from surestep.sums import Held, gradients_of
-from surestep.torch_private import mark_stepped
+from surestep.torch_private import mark_stepped, step_is_watched
 
 
 def clipping(clip_norm: float | None, norm_type: float | str, clip_value: float | None) -> Clip:
@@ -37,69 +36,101 @@ def clipping(clip_norm: float | None, norm_type: float | str, clip_value: float 
     )
 
 
+class Source(NamedTuple):
+    """An optimizer with its gradients, sorted into tables. Ours sort them as their update will need them."""
+
+    optimizer: Optimizer
+    held: Held
+    present: list[bool]  # which parameters have a gradient; the tables' members count only those
+    columns: list[Table]
+    prepared: Prepared | None
+
+
+@torch.no_grad()
+def gather(optimizers: Sequence[Optimizer], held: Held) -> list[Source]:
+    """Find each gradient, in `held` or else in `.grad`. What one of ours refuses, it refuses here."""
+    sources = []
+    for optimizer in optimizers:
+        if isinstance(optimizer, Fused):
+            prepared = optimizer._prepare(held)
+            columns = [Table(table.shape, table.columns[:1]) for table, _ in prepared.tables]
+            sources.append(Source(optimizer, held, prepared.present, columns, prepared))
+        else:
+            found = gradients_of(parameters(optimizer), held)
+            gradients = [gradient for gradient in found if gradient is not None]
+            columns = [Table(shape, [shape.pick(gradients)]) for shape in shapes(gradients)]
+            sources.append(Source(optimizer, held, [each is not None for each in found], columns, None))
+    return sources
+
+
 class Measurement(NamedTuple):
     """The partial sums of some gradients. It does not keep the gradients alive."""
 
-    present: list[bool]
-    tables: list[tuple[list[int], Partials]]  # members count only the gradients that are present
+    present: list[list[bool]]  # of each source
+    tables: list[tuple[int, list[int], Partials]]  # the source, the members, and what was found
     factor: float | Tensor
     clip: Clip
     decider: Backend
 
     def culprits(self, decision: Decision) -> list[int]:
-        """The positions of the gradients that are not finite, as held or once unscaled. This waits."""
+        """The parameters whose gradient is not finite, as held or once unscaled. This waits.
+
+        They are counted through all the optimizers.
+        """
         if decision.reason not in (Reason.GRADIENT, Reason.LOSS):
             return []
         root = 1 if self.clip.norm_type == math.inf else 1 / self.clip.norm_type
         growth = decision.multiplier if 1 < decision.multiplier < math.inf else 0.0
-        rows: set[int] = set()
-        for members, (sums, owners) in self.tables:
+        positions: set[int] = set()
+        for source, members, (sums, owners) in self.tables:
             with np.errstate(all="ignore"):
                 norms = sums.numpy(force=True)[:, 0] ** root
                 bad = ~np.isfinite(norms) | (norms * growth > FP32_MAX)
-            rows.update(members[owner] for owner in np.unique(owners[bad]))
-        positions = list(compress(range(len(self.present)), self.present))
-        return [positions[row] for row in sorted(rows)]
+            places = sum(map(len, self.present[:source])) + np.flatnonzero(self.present[source])
+            positions.update(places[members][owners[bad]].tolist())
+        return sorted(positions)
 
 
-@torch.no_grad()
-def measure(found: list[Tensor | None], factor: float | Tensor, clip: Clip) -> Measurement:
-    """Read gradients once. Times `factor` they are the true gradients."""
-    present = list(map(is_not, found, repeat(None)))
-    gradients = cast(list[Tensor], list(compress(found, present)))
+def measure(sources: Sequence[Source], factor: float | Tensor, clip: Clip) -> Measurement:
+    """Read the gradients once. Times `factor` they are the true gradients."""
     tables, decider = [], REFERENCE
-    for shape in shapes(gradients):
-        column = shape.pick(gradients)
-        if shape.backend is REFERENCE:
-            refuse_shards(column)
-        tables.append((shape.members, shape.backend.measure(Table(shape, [column]), factor, clip)))
-        decider = shape.backend if shape.backend.defers else decider
-    return Measurement(present, tables, factor, clip, decider)
+    for number, source in enumerate(sources):
+        for table in source.columns:
+            backend = table.shape.backend
+            if backend is REFERENCE:
+                refuse_shards(table.column(GRADIENT))
+            tables.append((number, table.shape.members, backend.measure(table, factor, clip)))
+            decider = backend if backend.defers else decider
+    return Measurement([source.present for source in sources], tables, factor, clip, decider)
 
 
 def decide(measurement: Measurement, veto: int | Tensor = Reason.NONE) -> Tensor:
     """Apply or skip, and the one multiplier that unscales, averages and clips: a `Decision`, as a tensor."""
-    sums = [partials.sums for _, partials in measurement.tables]
+    sums = [partials.sums for _, _, partials in measurement.tables]
     return measurement.decider.decide(sums, measurement.factor, veto, measurement.clip)
 
 
-def apply(optimizers: Sequence[Optimizer], held: Held, decision: Tensor, deferred: bool) -> None:
-    """Step every optimizer, or none. With `deferred`, ours leave it to the device to obey the decision."""
-    ours = [optimizer for optimizer in optimizers if isinstance(optimizer, Fused)]
-    foreign = [optimizer for optimizer in optimizers if not isinstance(optimizer, Fused)]
+def apply(sources: Sequence[Source], decision: Tensor, deferred: bool) -> None:
+    """Step every optimizer, or none. With `deferred`, ours leave it to the device to obey the decision.
+
+    No code of the user's may have run since `gather`.
+    """
+    foreign = [source for source in sources if source.prepared is None]
+    for optimizer, *_ in sources:
+        mark_stepped(optimizer)
+        mark_stepped(optimizer.optimizer if isinstance(optimizer, MasterWeights) else optimizer)
     if (foreign or not deferred) and Decision.read(decision).reason:
-        for optimizer in optimizers:
-            mark_stepped(optimizer)
-            mark_stepped(optimizer.optimizer if isinstance(optimizer, MasterWeights) else optimizer)
         return
-    if len(optimizers) > 1:  # one of them must not refuse after another has stepped
-        for optimizer in ours:
-            with torch.no_grad():
-                optimizer._prepare(held)
-    for optimizer in foreign:
+    # Other code could move a tensor, so if any is going to run, `step` looks for them all again.
+    direct = not foreign and not any(step_is_watched(source.optimizer, Keeper.step) for source in sources)
+    for optimizer, held, *_ in foreign:  # first, since they may still raise
         _step(optimizer, Order(decision, _finished(optimizer, held, Decision.read(decision))))
-    for optimizer in ours:
-        _step(optimizer, Order(decision, held))
+    for optimizer, held, _, _, prepared in sources:
+        if isinstance(optimizer, Fused) and prepared is not None:
+            if direct:
+                optimizer._apply(prepared, decision)
+            else:
+                _step(optimizer, Order(decision, held))
     torch.clear_autocast_cache()
 
 

@@ -30,7 +30,6 @@ from surestep.report import Report
 from surestep.roster import Roster
 from surestep.running_stats import RunningStats
 from surestep.schedule import Schedule
-from surestep.sums import gradients_of
 from surestep.torch_private import eager
 from surestep.window import Totals, Window, check_loss, checked_weight
 
@@ -166,10 +165,10 @@ class Stepper:
             self._resurvey()
             self._window.verify(self._roster)
             totals = self._window.close(self._scaler.scale, self._mean)
-            measurement, decision = self._judge(totals)
+            sources, measurement, decision = self._judge(totals)
             deferred = measurement.decider.defers
             report = self._report(totals, measurement, decision)
-            stages.apply(self._optimizers, self._window.sums.held, decision, deferred)
+            stages.apply(sources, decision, deferred)
             self._scaler.follow(decision[0])
             self._stats.close(decision)
         self._window.clear()
@@ -206,17 +205,17 @@ class Stepper:
         """A copy of the model's state dict at full precision, from the masters."""
         return fp32_weights(self._model, self._optimizers)
 
-    def _judge(self, totals: Totals) -> tuple[stages.Measurement, Tensor]:
-        def judge(factor: float | Tensor) -> tuple[stages.Measurement, Tensor]:
-            gradients = gradients_of(self._roster.optimized, self._window.sums.held)
-            measurement = stages.measure(gradients, factor, self._clip)
-            return measurement, stages.decide(measurement, totals.veto)
+    def _judge(self, totals: Totals) -> tuple[list[stages.Source], stages.Measurement, Tensor]:
+        def judge(factor: float | Tensor) -> tuple[list[stages.Source], stages.Measurement, Tensor]:
+            sources = stages.gather(self._optimizers, self._window.sums.held)
+            measurement = stages.measure(sources, factor, self._clip)
+            return sources, measurement, stages.decide(measurement, totals.veto)
 
-        measurement, decision = judge(totals.factor)
+        sources, measurement, decision = judge(totals.factor)
         if self._hooks and not Decision.read(decision).reason:
             self._hooks.run(self._roster, self._window.sums, float(totals.factor))
             return judge(1.0)
-        return measurement, decision
+        return sources, measurement, decision
 
     def _report(self, totals: Totals, measurement: stages.Measurement, decision: Tensor) -> Report:
         numbers = torch.stack([totals.loss, totals.weight, self._scaler.scale])

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,8 +35,24 @@ def registries(module: nn.Module) -> tuple[Mapping[str, Any], ...]:
     return module._parameters, module._modules
 
 
+def step_is_watched(optimizer: torch.optim.Optimizer, own_step: Callable[..., Any]) -> bool:
+    """Whether calling `optimizer.step` would do more than run `own_step` and `mark_stepped`."""
+    step = type(optimizer).step
+    patch = vars(optimizer).get("step")
+    by_scheduler = hasattr(patch, "_wrapped_by_lr_sched") and getattr(patch, "__wrapped__", None) is step
+    return bool(
+        getattr(step, "__wrapped__", None) is not own_step  # torch wraps it once, to run the hooks
+        or (patch is not None and not by_scheduler)
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """Keep a scheduler from warning that `optimizer.step()` was forgotten, when it was skipped."""
+    """Keep a scheduler from warning that `optimizer.step()` was forgotten."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 

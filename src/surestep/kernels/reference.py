@@ -33,6 +33,7 @@ Tensors = list[Tensor]
 
 FP32_MAX = torch.finfo(torch.float32).max
 BATCH = 1 << 22  # elements in one round of foreach operations, which bounds the temporaries
+_NO_CHUNK = np.zeros((1, 2))
 _WITH_FLOAT64 = ("cpu", "cuda")
 
 
@@ -76,7 +77,7 @@ def healed(master: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def _entries(gradient: Tensor) -> Tensor:
@@ -92,7 +93,8 @@ def widened(gradient: Tensor, copy: bool = False) -> Tensor:
 
 def scale_(gradients: Sequence[Tensor], multiplier: float, limit: float = math.inf) -> None:
     """Clamp gradients to `limit` and multiply them, in place. Sparse ones must be coalesced."""
-    entries = [_real(_entries(gradient)) for gradient in gradients]
+    # A lazy conjugate has no real view. Its memory has, and both operations commute with conjugation.
+    entries = [_real(each.conj() if each.is_conj() else each) for each in map(_entries, gradients)]
     if limit < math.inf:
         for tensor in entries:
             bound = min(limit, torch.finfo(tensor.dtype).max)
@@ -162,6 +164,7 @@ class Reference:
     def refuses(self, dtype: torch.dtype) -> str | None:
         return None
 
+    @torch.no_grad()
     def measure(self, table: Table, factor: float | Tensor, clip: Clip) -> Partials:
         split = [_pieces(gradient) for gradient in table.column(GRADIENT)]
         pieces = [piece for parts in split for piece in parts]
@@ -182,16 +185,17 @@ class Reference:
         self, sums: Sequence[Tensor], factor: float | Tensor, veto: int | Tensor, clip: Clip
     ) -> Tensor:
         factor = float(factor)
-        chunks = np.concatenate([np.zeros((1, 2)), *(part.numpy(force=True) for part in sums)]).T.copy()
-        with np.errstate(all="ignore"):
-            held = chunks.max(1) if clip.norm_type == math.inf else chunks.sum(1) ** (1 / clip.norm_type)
-        norm, clipped_norm = (factor * value for value in held.tolist())
+        combine = np.maximum if clip.norm_type == math.inf else np.add
+        totals = combine.reduce(np.concatenate([_NO_CHUNK, *map(Tensor.numpy, sums)])).tolist()
+        root = 1 if clip.norm_type == math.inf else 1 / clip.norm_type
+        norm, clipped_norm = factor * totals[0] ** root, factor * totals[1] ** root
         multiplier = factor * min(1.0, clip.norm / (clipped_norm + 1e-6))
         # Under a scale below 1, a finite gradient can overflow when it is unscaled.
         finite = math.isfinite(norm) and (multiplier <= 1 or clipped_norm * multiplier / factor <= FP32_MAX)
         reason = int(veto) or (Reason.NONE if finite else Reason.GRADIENT)
         return torch.from_numpy(np.array(Decision(reason, multiplier, clip.value / factor, norm), np.float64))
 
+    @torch.no_grad()
     def apply(self, table: Table, layout: Layout, rows: Sequence[Sequence[float]], decision: Tensor) -> None:
         by = Decision.read(decision)
         if by.reason:

@@ -34,8 +34,8 @@ class Order(NamedTuple):
 class Keeper(Optimizer):
     """An optimizer that keeps the masters of its half parameters.
 
-    A guarded update goes through the public `step`, since schedulers, hooks, profilers and subclasses all
-    hang on that. It leaves its order in `_order` for the time of the call.
+    Where hooks, a profiler or a subclass hang on the public `step`, a guarded update goes through it, and
+    leaves its order in `_order` for the time of the call.
     """
 
     _order = Order(None, {})

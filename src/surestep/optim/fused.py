@@ -10,10 +10,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from surestep.kernels.records import WEIGHT, Decision, Layout
-from surestep.kernels.table import Table
+from surestep.kernels.records import WEIGHT, Decision
 from surestep.optim.base import MASTER, Keeper, Order, check_shape, laid_out_like, parameters, saved_entries
-from surestep.optim.plan import Plan, State
+from surestep.optim.plan import Plan, Prepared, State
 from surestep.sums import Held, gradients_of
 
 Group = dict[str, Any]
@@ -75,20 +74,20 @@ class Fused(Keeper):
             _refuse_repeats(group, len(self.param_groups))
         super().add_param_group(group)
 
-    def _prepare(self, held: Held) -> list[tuple[Table, Layout]]:
+    def _prepare(self, held: Held) -> Prepared:
         """The tables of the next update. This makes missing state, and raises before anything has moved."""
         params = parameters(self)
         storage = [(len(g["params"]), self._moments(g), g["master"], g["moments"]) for g in self.param_groups]
         return self._plan.tables(self, params, gradients_of(params, held), storage)
 
     def _update(self, order: Order) -> None:
+        self._apply(self._prepare(order.held), _UNGUARDED if order.decision is None else order.decision)
+
+    def _apply(self, prepared: Prepared, decision: Tensor) -> None:
         rows = list(map(self._row, self.param_groups))
-        decision = _UNGUARDED if order.decision is None else order.decision
-        for table, layout in self._prepare(order.held):
+        for table, layout in prepared.tables:
+            torch.autograd.graph.increment_version(table.column(WEIGHT))  # it cannot see a kernel's writes
             table.shape.backend.apply(table, layout, rows, decision)
-            torch.autograd.graph.increment_version(
-                table.column(WEIGHT)
-            )  # autograd cannot see a kernel's writes
 
     def _master(self, param: Tensor) -> Tensor | None:
         master: Tensor | None = self.state.get(param, {}).get(MASTER)

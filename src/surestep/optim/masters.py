@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -26,12 +27,19 @@ from surestep.optim.base import (
 from surestep.sums import Held, Sums
 from surestep.torch_private import load_state_dict_hooks, state_dict_hooks
 
+# An optimizer that is wrapped again, by a second stepper, must go on from the same masters.
+_masters_of: WeakKeyDictionary[Optimizer, dict[Tensor, Tensor]] = WeakKeyDictionary()
+
 
 def widen_state(optimizer: Optimizer, params: Iterable[Tensor]) -> None:
     """Take to fp32 the state that a foreign optimizer made while these parameters were half."""
     for param in params:
         state = optimizer.state.get(param, {})
         state.update({k: v.float() for k, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF})
+
+
+def _widen_half_state(optimizer: Optimizer) -> None:
+    widen_state(optimizer, [param for param in parameters(optimizer) if param.dtype in HALF])
 
 
 class MasterWeights(Keeper):
@@ -45,8 +53,9 @@ class MasterWeights(Keeper):
         (optimizer,) = optimizer_list([optimizer])
         if isinstance(optimizer, Keeper):
             raise ValueError(f"optimizer: {type(optimizer).__name__} keeps its own masters; use it as it is")
-        widen_state(optimizer, [param for param in parameters(optimizer) if param.dtype in HALF])
-        self.__setstate__({"optimizer": optimizer, "_masters": {}})
+        _widen_half_state(optimizer)
+        optimizer.register_load_state_dict_post_hook(_widen_half_state)  # its own load narrows the state
+        self.__setstate__({"optimizer": optimizer, "_masters": _masters_of.setdefault(optimizer, {})})
 
     optimizer: Optimizer
     _masters: dict[Tensor, Tensor]

@@ -28,6 +28,13 @@ State = dict[str, Any]
 Storage = tuple[int, tuple[str, ...], str, str]
 
 
+class Prepared(NamedTuple):
+    """Good only until other code runs, which could move a tensor."""
+
+    present: list[bool]  # which parameters have a gradient; the tables' members count only those
+    tables: list[tuple[Table, Layout]]
+
+
 class _Part(NamedTuple):
     """A table without its tensors, which the user must stay free to move or drop."""
 
@@ -39,6 +46,13 @@ class _Part(NamedTuple):
 
     def table(self, params: list[Tensor], gradients: list[Tensor], states: list[State]) -> Table:
         pick = self.shape.pick
+        if self.known is not None:  # a kernel needs no more of the state than its addresses
+            return Table(
+                self.shape,
+                [pick(gradients), None, pick(params), *repeat(None, len(self.keys))],
+                self.groups,
+                self.known,
+            )
         own = pick(states)
         step, *rest = (list(map(itemgetter(key), own)) if key else None for key in ("step", *self.keys))
         return Table(self.shape, [pick(gradients), step, pick(params), *rest], self.groups, self.known)
@@ -52,7 +66,7 @@ class Plan:
 
     def tables(
         self, optimizer: Optimizer, params: list[Tensor], found: list[Tensor | None], storage: list[Storage]
-    ) -> list[tuple[Table, Layout]]:
+    ) -> Prepared:
         present = list(map(is_not, found, repeat(None)))
         if not all(present):
             params, found = list(compress(params, present)), list(compress(found, present))
@@ -63,7 +77,9 @@ class Plan:
             self._signature = []
             self._parts = self._sort(optimizer, present, params, gradients, states, storage)
             self._signature = [outside, _state_signature(states)]
-        return [(part.table(params, gradients, states), part.layout) for part in self._parts]
+        return Prepared(
+            present, [(part.table(params, gradients, states), part.layout) for part in self._parts]
+        )
 
     def _sort(
         self,
@@ -83,7 +99,7 @@ class Plan:
                     "make it dense (sparse=False), or give it to SGD or torch.optim.SparseAdam"
                 )
 
-        shared = _overlapping(params)
+        shared = overlapping(params)
         kinds = []
         for row, (name, param, gradient, state) in enumerate(
             zip(names, params, gradients, states, strict=True)
@@ -156,7 +172,7 @@ def _complete(name: str, param: Tensor, state: State, moments: tuple[str, ...]) 
     return keys
 
 
-def _overlapping(params: list[Tensor]) -> set[int]:
+def overlapping(params: list[Tensor]) -> set[int]:
     """The rows whose memory is also another row's. Threads would race there, so they go one by one."""
     starts = _whereabouts(params)
     spans = sorted((start, start + params[row].nbytes, row) for row, start in enumerate(starts) if start)

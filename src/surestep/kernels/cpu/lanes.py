@@ -18,6 +18,7 @@ from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
 LANES = 16
+_AHEAD = 384  # bytes; from 1024 up, prefetching costs more than it gains
 
 I1, I16, I32, I64, F16, F32 = *map(ir.IntType, (1, 16, 32, 64)), ir.HalfType(), ir.FloatType()
 
@@ -183,11 +184,19 @@ def _access(builder: Any, element: Any, address: Any, index: Any, left: Any) -> 
     return builder.bitcast(at, _vector(element).as_pointer()), I32(1), mask
 
 
+def _prefetch(builder: Any, element: Any, address: Any, index: Any) -> None:
+    """Ask early for what a later load will want. The hardware's own prefetcher stops at every page."""
+    offset = builder.add(builder.mul(index, I64(element.width // 8)), I64(_AHEAD))
+    pointer = builder.inttoptr(builder.add(address, offset), ir.IntType(8).as_pointer())
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))  # read, keep, data
+
+
 def _memory(element: Any) -> tuple[Any, Any]:
     """`load(address, index, left)` and `store(bits, address, index, left)`. Lanes past `left` load as 0."""
     stored, place = _vector(element), (types.int64,) * 3
 
     def load(builder: Any, *at: Any) -> Any:
+        _prefetch(builder, element, *at[:2])
         name = f"llvm.masked.load.v{LANES}i{element.width}.p0"
         return builder.zext(
             _call(builder, name, stored, *_access(builder, element, *at), stored(None)), _vector(I32)

@@ -134,12 +134,14 @@ def launch(
         return
     with _lock:
         # The whole team, even if some of it idles: OpenMP makes threads anew when a team changes size.
-        theirs = numba.get_num_threads()
-        numba.set_num_threads(min(wanted, numba.config.NUMBA_NUM_THREADS))
+        theirs, team = numba.get_num_threads(), min(wanted, numba.config.NUMBA_NUM_THREADS)
+        if team != theirs:
+            numba.set_num_threads(team)
         try:
             _loop(True)(*job)
         finally:
-            numba.set_num_threads(theirs)
+            if team != theirs:
+                numba.set_num_threads(theirs)
             if torch.get_num_threads() != wanted:  # starting Numba's threads resets OpenMP's count
                 torch.set_num_threads(wanted)
 
