@@ -1,0 +1,100 @@
+"""Ways to unscale, check, clip and update. Each has its own copy of the parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import surestep
+
+SCALE, CLIP = 1024.0, 1.0
+
+
+class Rule(NamedTuple):
+    name: str
+    options: dict[str, Any]
+    moved: int  # bytes that the update of one element has to read and write, in fp32 or with a master
+
+
+RULES = {
+    "adamw": Rule("AdamW", {"lr": 1e-3}, 32),
+    "sgd": Rule("SGD", {"lr": 1e-3, "momentum": 0.9, "weight_decay": 1e-4}, 24),
+}
+
+
+class Contender(NamedTuple):
+    """`step` is what is timed. Before each, `params` are given fresh gradients."""
+
+    params: list[Tensor]
+    step: Callable[[], object]
+
+
+def _copies(weights: list[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [torch.nn.Parameter(weight.to(dtype or weight.dtype, copy=True)) for weight in weights]
+
+
+def ours(weights: list[Tensor], rule: Rule, groups: bool = False) -> Contender:
+    params = _copies(weights)
+    optimizer = getattr(surestep, rule.name)(
+        [{"params": [p]} for p in params] if groups else params, **rule.options
+    )
+    return Contender(params, lambda: surestep.guarded_step(optimizer, clip_norm=CLIP, loss_scale=SCALE))
+
+
+def floor(weights: list[Tensor], rule: Rule) -> Contender:
+    """One pass in place over as many bytes, half of them read and half written."""
+    memory = torch.ones(sum(map(Tensor.numel, weights)) * rule.moved // 8, device=weights[0].device)
+    return Contender([], memory.neg_)
+
+
+def usual(weights: list[Tensor], rule: Rule) -> Contender:
+    """The recipe of torch's documentation. Its weights are always fp32."""
+    params, device = _copies(weights, torch.float32), weights[0].device
+    optimizer = getattr(torch.optim, rule.name)(params, **rule.options)
+    scaler = torch.amp.GradScaler(device.type, init_scale=SCALE, growth_interval=10**9)
+    scaler.scale(torch.zeros((), device=device))  # it makes its tensors on first use
+
+    def step() -> None:
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(params, CLIP)
+        scaler.step(optimizer)
+        scaler.update()
+
+    return Contender(params, step)
+
+
+def tuned(weights: list[Tensor], rule: Rule) -> Contender:
+    """The best that stock torch can do: one norm, then the fused optimizer with the clip in its scale."""
+    params = masters = _copies(weights)
+    if weights[0].dtype != torch.float32:
+        masters = _copies(weights, torch.float32)
+        for master in masters:
+            master.grad = torch.empty_like(master)
+    optimizer = getattr(torch.optim, rule.name)(masters, fused=True, **rule.options)
+
+    def gradients(of: list[Tensor]) -> list[Any]:
+        return [param.grad for param in of]
+
+    @torch.no_grad()
+    def step() -> None:
+        if masters is not params:
+            torch._foreach_copy_(gradients(masters), gradients(params))
+        norm = torch.nn.utils.get_total_norm(gradients(masters))
+        optimizer.grad_scale = (norm / CLIP).clamp(min=SCALE)
+        optimizer.found_inf = (~norm.isfinite()).float()
+        optimizer.step()
+        if masters is not params:
+            torch._foreach_copy_(params, masters)
+
+    return Contender(params, step)
+
+
+CONTENDERS: dict[str, Callable[[list[Tensor], Rule], Contender]] = {
+    "surestep": ours,
+    "floor": floor,
+    "tuned": tuned,
+    "usual": usual,
+}

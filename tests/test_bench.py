@@ -1,0 +1,60 @@
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from surestep.cli import app
+from surestep.cli.bench import contenders, models, timing
+
+
+def shapes(model):
+    return [tuple(param.shape) for param in model.parameters()]
+
+
+@pytest.mark.slow
+def test_the_shapes_are_those_of_the_real_models():
+    torchvision, transformers = pytest.importorskip("torchvision"), pytest.importorskip("transformers")
+    llama = transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+    )
+    with torch.device("meta"):
+        assert list(models.mobilenet_v3_small()) == shapes(torchvision.models.mobilenet_v3_small())
+        assert list(models.resnet50()) == shapes(torchvision.models.resnet50())
+        assert list(models.gpt2()) == shapes(transformers.GPT2Model(transformers.GPT2Config()))
+        assert list(models.llama()) == shapes(transformers.LlamaModel(llama))
+
+
+@pytest.mark.parametrize("rule", contenders.RULES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_contenders_all_make_the_same_updates(rule, dtype):
+    weights, gradients = timing.tensors([(700, 600), (7,)], dtype, torch.device("cpu"))
+    rule = contenders.RULES[rule]._replace(options={**contenders.RULES[rule].options, "lr": 0.5})
+    field = {name: contenders.CONTENDERS[name](weights, rule) for name in ("surestep", "tuned", "usual")}
+    timing.race(field, gradients, rounds=1)
+    assert torch.nn.utils.get_total_norm([g.float() for g in gradients]) > contenders.CLIP * contenders.SCALE
+    for name in "surestep", "tuned":
+        for param, expected in zip(field[name].params, field["usual"].params, strict=True):
+            torch.testing.assert_close(param, expected.to(dtype))
+
+
+def test_it_prints_json_or_a_table():
+    arguments = ["bench", "--model", "mobilenet", "--dtype", "fp32", "--rounds", "1"]
+    (result,) = json.loads(CliRunner().invoke(app, [*arguments, "--json", "--groups"]).stdout)["results"]
+    assert (result["tensors"], result["parameters"]) == (142, 2_542_856)
+    assert result["ms"].keys() >= {"surestep", "floor", "tuned", "usual", "grouped"}
+    assert "adamw mobilenet fp32" in CliRunner().invoke(app, arguments).stdout
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("--model", "vgg"), ("--dtype", "fp8"), ("--device", "cuda:99")]
+)
+def test_a_bad_option_is_named(option, value):
+    result = CliRunner().invoke(app, ["bench", option, value])
+    assert result.exit_code == 2
+    assert value in result.output
