@@ -2,9 +2,18 @@
 
 import typer
 
+from surestep.cli import demo
+from surestep.cli.bench import bench
+from surestep.cli.inspect import inspect
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 @app.callback()
 def main() -> None:
     """Everything between the loss and the new weights in PyTorch training."""
+
+
+app.command()(demo.demo)
+app.command()(bench)
+app.command()(inspect)

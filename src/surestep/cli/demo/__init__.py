@@ -1,0 +1,39 @@
+"""`surestep demo`: train a small transformer on real text. `training.py` is the part to learn from."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def demo(
+    text: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", readable=False, help="A text file to learn.", show_default="Python's manual"
+        ),
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Updates to apply.")] = 500,
+    accumulate: Annotated[int, typer.Option(min=1, metavar="N", help="Micro-batches in each update.")] = 2,
+    precision: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="fp32; or bf16 or fp16, followed by -mixed, -weights or -true.",
+            show_default="one that is fast here",
+        ),
+    ] = None,
+    device: Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.")] = "cpu",
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Of the weights, batches and sample.")
+    ] = 0,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print only the reports, one JSON object on each line.")
+    ] = False,
+) -> None:
+    """Train a small byte-level transformer on real text, in under a minute."""
+    from surestep.cli.demo.run import run  # not at the top: --help needs none of it
+
+    run(text, steps, accumulate, precision, device, seed, as_json)

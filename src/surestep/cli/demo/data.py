@@ -1,0 +1,55 @@
+"""Lines of text as micro-batches of bytes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+CONTEXT = 72
+"""The most tokens in a line, the newline that ends it included."""
+NEWLINE = ord("\n")
+PADDING = -100
+"""The target that torch's cross entropy ignores."""
+
+# As many whole words as fit; or else as many whole characters, since 0x80 to 0xbf continue one.
+_PIECE = re.compile(rb"[^ ].{0,%d}(?= |$)|[^ ].{0,%d}(?![\x80-\xbf])" % (CONTEXT - 2, CONTEXT - 2))
+
+
+class Batch(NamedTuple):
+    inputs: Tensor
+    targets: Tensor
+    tokens: int
+    """The targets that are not padding, which is the weight of the micro-batch."""
+
+
+class Corpus:
+    """Lines as UTF-8, the long ones wrapped to fit the context.
+
+    `batch(n)` depends on `n` and the seed alone, so a position in the data is one number.
+    """
+
+    def __init__(
+        self, lines: Iterable[str], *, batch_size: int = 8, seed: int = 0, device: torch.device | str = "cpu"
+    ) -> None:
+        self.lines: list[bytes] = [piece for line in lines for piece in _PIECE.findall(line.encode())]
+        self.batch_size, self.seed, self.device = batch_size, seed, device
+
+    def batch(self, n: int) -> Batch:
+        """Micro-batch `n`. Each row is one line, which follows a newline and ends with one."""
+        picks = np.random.default_rng([self.seed, n]).integers(len(self.lines), size=self.batch_size)
+        lines = [self.lines[pick] for pick in picks]
+        inputs = np.full((self.batch_size, CONTEXT), NEWLINE, np.int64)
+        targets = np.full((self.batch_size, CONTEXT), PADDING, np.int64)
+        for row, line in enumerate(lines):
+            inputs[row, 1 : len(line) + 1] = list(line)
+            targets[row, : len(line) + 1] = [*line, NEWLINE]
+        return Batch(
+            torch.as_tensor(inputs, device=self.device),
+            torch.as_tensor(targets, device=self.device),
+            tokens=sum(len(line) + 1 for line in lines),
+        )

@@ -1,0 +1,37 @@
+"""The training itself. This is the file to copy from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch.optim.lr_scheduler import LambdaLR
+
+import surestep
+from surestep.cli.demo.data import Corpus
+from surestep.cli.demo.model import ByteTransformer
+
+LR, BETAS, WEIGHT_DECAY, CLIP_NORM = 6e-3, (0.9, 0.95), 0.1, 1.0
+
+
+def make_stepper(model: ByteTransformer, *, steps: int, precision: str, accumulate: int) -> surestep.Stepper:
+    optimizer = surestep.AdamW(surestep.groups.no_decay(model, WEIGHT_DECAY), lr=LR, betas=BETAS)
+    # The rate rises over the first tenth of the run, holds, and falls to zero over the second half.
+    scheduler = LambdaLR(optimizer, lambda k: min(10 * (k + 1) / steps, 1, 2 * (1 - k / steps)))
+    return surestep.Stepper(
+        model, optimizer, precision=precision, accumulate=accumulate, clip_norm=CLIP_NORM, scheduler=scheduler
+    )
+
+
+def train(
+    model: ByteTransformer, stepper: surestep.Stepper, corpus: Corpus, steps: int, start: int = 0
+) -> Iterator[surestep.Report]:
+    """Train from micro-batch `start` until `steps` updates are applied. A skipped one is reported too."""
+    n = start
+    while stepper.updates < steps:
+        batch = corpus.batch(n)
+        with stepper.forward():
+            loss = model.loss(batch)
+        # Lines differ in length. With the weight, every token of a window counts the same.
+        if report := stepper.step(loss, weight=batch.tokens):
+            yield report
+        n += 1
