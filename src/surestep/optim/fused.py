@@ -32,11 +32,20 @@ def check_range(name: str, value: Any, below: float = math.inf) -> None:
         raise ValueError(f"{name}={value!r}: must be one number, {bounds}")
 
 
+def _check_storage(group: Group) -> None:
+    for option, values in _STORAGE.items():
+        if group[option] not in values:
+            raise ValueError(
+                f"{option}={group[option]!r}: not available; use {' or '.join(map(repr, values))}"
+            )
+
+
 class Fused(Keeper):
     _rule: ClassVar[str]
     _signature_option: ClassVar[str]  # an option that only the groups of this rule have
     _takes_sparse: ClassVar[bool] = False
     _saves_step: ClassVar[bool] = True  # whether the torch namesake counts steps
+    _checked_storage: Sequence[Any] = ()
 
     def __init__(self, params: Any, defaults: Group) -> None:
         self._check(defaults)
@@ -56,11 +65,7 @@ class Fused(Keeper):
         check_range("weight_decay", group["weight_decay"])
         if group["differentiable"]:
             raise ValueError("differentiable=True: autograd cannot see a fused update; use torch's optimizer")
-        for option, values in _STORAGE.items():
-            if group[option] not in values:
-                raise ValueError(
-                    f"{option}={group[option]!r}: not available; use {' or '.join(map(repr, values))}"
-                )
+        _check_storage(group)
 
     def add_param_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict):
@@ -78,6 +83,10 @@ class Fused(Keeper):
         """The tables of the next update. This makes missing state, and raises before anything has moved."""
         params = parameters(self)
         storage = [(len(g["params"]), self._moments(g), g["master"], g["moments"]) for g in self.param_groups]
+        if storage != self._checked_storage:  # a group may have been written to since it was added
+            for group in self.param_groups:
+                _check_storage(group)
+            self._checked_storage = storage
         return self._plan.tables(self, params, gradients_of(params, held), storage)
 
     def _update(self, order: Order) -> None:
@@ -100,7 +109,9 @@ class Fused(Keeper):
             self.state[param].pop(MASTER, None)
 
     def _exported(self, state: State) -> State:
-        step = float(state.get("step", 0))
+        if "step" not in state:  # not made by an update of ours
+            return {**state}
+        step = float(state["step"])
         if not step:  # made for an update that was then skipped
             return {MASTER: state[MASTER]} if MASTER in state else {}
         entry = {key: value for key, value in state.items() if key != "step"}
@@ -134,16 +145,20 @@ class Fused(Keeper):
     def _imported(self, name: str, param: Tensor, group: Group, saved: State) -> State:
         saved = {key: value for key, value in saved.items() if value is not None}
         moments = self._moments(group)
-        if self._saves_step and saved.keys() - {MASTER} and not saved.keys() >= {"step", *moments}:
+        started = not saved.keys().isdisjoint({"step", *moments})
+        if self._saves_step and started and not saved.keys() >= {"step", *moments}:
             missing = ", ".join(sorted({"step", *moments} - saved.keys()))
             raise ValueError(f"state_dict: {name} has no {missing}; another kind of optimizer saved it")
         state = {}
         for key, value in saved.items():
             if key in (MASTER, *moments):
                 check_shape(name, key, value, param)
-            fits = isinstance(value, Tensor) and value.shape == param.shape and key != "step"
-            state[key] = laid_out_like(param, value, copy=True) if fits else deepcopy(value)
-        if saved.keys() - {MASTER}:  # SGD needs to know only that the first step is behind it
+                state[key] = laid_out_like(param, value, copy=True)
+            else:
+                state[key] = (
+                    value.to(param.device, copy=True) if isinstance(value, Tensor) else deepcopy(value)
+                )
+        if started:  # SGD needs to know only that the first step is behind it
             state["step"] = torch.full(
                 (), float(saved.get("step", 1)), dtype=torch.float32, device=param.device
             )
