@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from surestep.kernels.records import HALF
 from surestep.kernels.reference import healed
+from surestep.names import group_names
 from surestep.optim.base import (
     MASTER,
     Keeper,
@@ -22,6 +23,7 @@ from surestep.optim.base import (
     laid_out_like,
     optimizer_list,
     parameters,
+    refuse_shared,
     saved_entries,
 )
 from surestep.sums import Held, Sums
@@ -53,9 +55,9 @@ class MasterWeights(Keeper):
         (optimizer,) = optimizer_list([optimizer])
         if isinstance(optimizer, Keeper):
             raise ValueError(f"optimizer: {type(optimizer).__name__} keeps its own masters; use it as it is")
+        refuse_shared(parameters(optimizer), lambda: group_names(optimizer.param_groups))
         _widen_half_state(optimizer)
-        optimizer.register_load_state_dict_post_hook(_widen_half_state)  # its own load narrows the state
-        self.__setstate__({"optimizer": optimizer, "_masters": _masters_of.setdefault(optimizer, {})})
+        self.__setstate__({"optimizer": optimizer, "_masters": _masters_of.get(optimizer, {})})
 
     optimizer: Optimizer
     _masters: dict[Tensor, Tensor]
@@ -66,6 +68,8 @@ class MasterWeights(Keeper):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # makes the hooks; `Optimizer.__init__` would make groups as well
         self._sums = Sums()
+        _masters_of[self.optimizer] = self._masters
+        self.optimizer.register_load_state_dict_post_hook(_widen_half_state)  # its own load narrows the state
 
     # Asked for each time, since loading a state replaces the inner optimizer's.
 
@@ -193,19 +197,37 @@ class MasterWeights(Keeper):
             packed = hook(self, packed) or packed
         masters = {}
         for name, param, _, saved in saved_entries(self, packed):
-            if param.dtype in HALF:
+            if param.dtype in HALF and (param.requires_grad or MASTER in saved):
                 check_shape(name, MASTER, saved.get(MASTER, param), param)
                 masters[param] = laid_out_like(param, saved.get(MASTER, param), copy=True)
         rest = {key: _without_master(entry) for key, entry in packed["state"].items()}
         with self._standing_in(list(masters)):
-            self.optimizer.load_state_dict(
-                {**packed, "state": deepcopy({k: v for k, v in rest.items() if v != {}})}
-            )
+            _load(self.optimizer, {**packed, "state": deepcopy({k: v for k, v in rest.items() if v != {}})})
         self._masters.clear()
         for param, master in masters.items():
             self._set_master(param, master)
         for hook in after:
             hook(self)
+
+
+def _load(optimizer: Optimizer, packed: dict[str, Any]) -> None:
+    """Load a state of the optimizer's own kind, or nothing. torch takes any, and fails at the next step."""
+    state, groups = optimizer.state, optimizer.param_groups
+    refusal = (
+        f"state_dict: it has no {{}}, so it is not the state of {type(optimizer).__name__}; "
+        "load it into the kind of optimizer that saved it"
+    )
+    try:
+        optimizer.load_state_dict(packed)
+        # Only now, since loading fills in the options that an older state lacks.
+        own, loaded = groups[0].keys(), optimizer.param_groups[0].keys()
+        if (lacking := (own & optimizer.defaults.keys()) - loaded) and loaded - own:
+            raise ValueError(refusal.format(repr(min(lacking))))
+    except Exception as error:
+        optimizer.state, optimizer.param_groups = state, groups
+        if isinstance(error, KeyError):
+            raise ValueError(refusal.format(error)) from error
+        raise
 
 
 def _without_master(entry: Any) -> Any:
