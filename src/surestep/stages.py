@@ -21,7 +21,7 @@ from surestep.kernels.table import Table
 from surestep.optim.base import Keeper, Order, parameters
 from surestep.optim.fused import Fused
 from surestep.optim.masters import MasterWeights
-from surestep.optim.plan import Prepared
+from surestep.optim.plan import Prepared, overlapping
 from surestep.sums import Held, gradients_of
 from surestep.torch_private import mark_stepped, step_is_watched
 
@@ -156,5 +156,10 @@ def _finished(optimizer: Optimizer, held: Held, decision: Decision) -> Held:
             param.grad = held[id(param)]
         elif param.grad is not None and param.grad.is_sparse:
             param.grad = param.grad.coalesce()
+    # Autograd may hand two parameters views of one tensor, which would be scaled twice.
+    owners = [(param, param.grad) for param in params if param.grad is not None and id(param) not in held]
+    for row in overlapping([gradient for _, gradient in owners]):
+        param, gradient = owners[row]
+        param.grad = gradient.clone()
     scale_([g for g in gradients_of(params, held) if g is not None], decision.multiplier, decision.limit)
     return held
