@@ -32,7 +32,10 @@ class GradientHooks:
 
     @torch.no_grad()
     def run(self, roster: Roster, sums: Sums, factor: float) -> None:
-        """Turn what the window holds into true gradients, in at least fp32, and let the hooks edit them."""
+        """Turn what the window holds into true gradients, in at least fp32, and let the hooks edit them.
+
+        Their memory is used again, so a hook that keeps one must copy it.
+        """
         sums.add(p for p in roster.optimized if p.dtype in HALF and id(p) not in sums.held)
         found = zip(roster.names, gradients_of(roster.optimized, sums.held), strict=True)
         true = {name: gradient for name, gradient in found if gradient is not None}
@@ -46,5 +49,11 @@ class GradientHooks:
                     "a gradient hook added or removed an entry; it may only change their values"
                 )
             for name, gradient in given.items():
-                if gradient is not true[name]:
-                    true[name].copy_(gradient)
+                if gradient is true[name]:
+                    continue
+                if not (isinstance(gradient, Tensor) and gradient.shape == true[name].shape):
+                    raise RuntimeError(
+                        f"a gradient hook replaced {name} with something other than a tensor of shape "
+                        f"{tuple(true[name].shape)}; edit it in place, with zero_() to cancel it"
+                    )
+                true[name].copy_(gradient)

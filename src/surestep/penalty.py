@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,10 +23,13 @@ def _like(scale: Tensor, tensor: Tensor) -> Tensor:
     return scale.to(tensor.real.dtype if tensor.is_complex() else tensor.dtype).to(tensor.device)
 
 
+@torch.enable_grad()  # the scale is one more node of the graph, even where the caller records none
 def scaled_grad(
     outputs: Tensor | Sequence[Tensor], inputs: Any, scale: Tensor, options: dict[str, Any]
 ) -> tuple[tuple[Any, ...], Tensor]:
     """`torch.autograd.grad`, and whether it overflowed: finite outputs gave a gradient that is not."""
+    if isinstance(inputs, Mapping):
+        raise ValueError("inputs: got a mapping; give a tensor or a sequence, such as its values()")
     outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
     widened = [output.to(wide(output.dtype)) for output in outputs]
     scaled = torch.autograd.grad([output * _like(scale, output) for output in widened], inputs, **options)

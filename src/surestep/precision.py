@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
 from surestep.distributed import replicators
@@ -137,6 +138,8 @@ def _changes(model: nn.Module, precision: Precision, keep_fp32: Sequence[str]) -
         for name, module, param in entries
         if param.ndim == 0 or isinstance(module, norms) or any(fnmatchcase(name, glob) for glob in globs)
     }
+    if precision.autocast:
+        kept.update(param for _, module, param in entries if _meets_buffers(module, param))
     changes: dict[Tensor, torch.dtype] = {}
     for _, _, param in entries:
         dtype = precision.dtype_for(param)
@@ -144,6 +147,13 @@ def _changes(model: nn.Module, precision: Precision, keep_fp32: Sequence[str]) -
         if dtype is not None and param.dtype in (*HALF, torch.float32, torch.float64):
             changes[param] = torch.float32 if param in kept else dtype
     return {param: dtype for param, dtype in changes.items() if dtype != param.dtype}
+
+
+def _meets_buffers(module: nn.Module, param: Tensor) -> bool:
+    """Whether it is multiplied with fp32 buffers where autocast does not reach, as by a spectral norm."""
+    if isinstance(module, parametrize.ParametrizationList):
+        return any(buffer.is_floating_point() for buffer in module.buffers())
+    return "weight_u" in own_buffers(module) and param is getattr(module, "weight_orig", None)
 
 
 def _follow(model: nn.Module, changes: Mapping[Tensor, torch.dtype], everything: bool) -> None:
