@@ -1,8 +1,9 @@
 """Everything between the loss and the new weights in PyTorch training."""
 
 from surestep import groups
+from surestep.checkpoint import load, save
 from surestep.config import build
-from surestep.errors import DivergenceError
+from surestep.errors import CheckpointError, DivergenceError
 from surestep.guard import guarded_step
 from surestep.kernels.choice import backend
 from surestep.loss_scale import DynamicLossScale
@@ -15,6 +16,7 @@ __all__ = [
     "SGD",
     "Adam",
     "AdamW",
+    "CheckpointError",
     "DivergenceError",
     "DynamicLossScale",
     "MasterWeights",
@@ -26,4 +28,6 @@ __all__ = [
     "cast",
     "groups",
     "guarded_step",
+    "load",
+    "save",
 ]

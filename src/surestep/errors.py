@@ -11,6 +11,10 @@ from numbers import Integral, Real
 log = logging.getLogger("surestep")
 
 
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, foreign, newer or of another run; or a state could not be loaded if saved."""
+
+
 class DivergenceError(FloatingPointError):
     """Too many updates in a row were not finite. The weights are still the last good ones."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -69,6 +69,22 @@ class Scaler:
         self.scale, self.streak, self.overflows = (
             t.to(device) for t in (self.scale, self.streak, self.overflows)
         )
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "scale": float(self.scale),
+            "dynamic": self.rule is not None,
+            "streak": int(self.streak),
+            "overflows": int(self.overflows),
+        }
+
+    def load(self, saved: dict[str, Any]) -> None:
+        """A static scale is an argument, and stays. A dynamic one starts afresh if the saved run had none."""
+        if (rule := self.rule) is None:
+            return
+        scale = saved["scale"] if saved["dynamic"] or saved["scale"] != 1 else rule.init_scale
+        values = [min(max(scale, rule.min_scale), rule.max_scale), saved["streak"], saved["overflows"]]
+        self.scale, self.streak, self.overflows = self.scale.new_tensor(values)
 
     def follow(self, reason: Tensor) -> None:
         """Only an overflow of the gradients lowers it: no scale cures a loss that is already not finite."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from surestep.errors import DivergenceError, count, log
 from surestep.report import Report, cause
@@ -53,6 +54,14 @@ class Progress:
                 report.reason,
                 report.culprits,
             )
+
+    def state(self) -> dict[str, int]:
+        self.settle()
+        return {"updates": self.updates, "skips": self.skips}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        self.updates, self.skips = saved["updates"], saved["skips"]
+        self._pending = self._diverged = None
 
     def _count(self, report: Report) -> None:
         self.updates = report.updates

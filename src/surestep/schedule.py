@@ -11,11 +11,30 @@ from torch.optim import Optimizer
 
 from surestep.optim.base import required_arguments
 
+# Where torch's schedulers keep one value for each group.
+_PER_GROUP = "base_lrs", "_last_lr", "lr_lambdas", "max_lrs", "base_momentums", "max_momentums"
 
-def _innermost(optimizer: Any) -> Any:
+
+def innermost(optimizer: Any) -> Any:
     while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def _reordered(scheduler: Any, state: Any, order: Sequence[int]) -> Any:
+    """A scheduler knows the groups by position, so its state has to follow them into a new order."""
+    if list(order) == sorted(order):
+        return state
+    if not type(scheduler).__module__.startswith("torch.optim"):
+        raise ValueError(
+            f"the groups are in another order than they were saved in, which {type(scheduler).__name__} "
+            "may not survive; build them in the same order"
+        )
+    state = {key: [value[at] for at in order] if key in _PER_GROUP else value for key, value in state.items()}
+    if "_schedulers" in state:
+        inner = zip(vars(scheduler)["_schedulers"], state["_schedulers"], strict=True)
+        state["_schedulers"] = [_reordered(each, saved, order) for each, saved in inner]
+    return state
 
 
 class Schedule:
@@ -23,7 +42,7 @@ class Schedule:
         self.schedulers: list[Any] = (
             [] if scheduler is None else list(scheduler) if isinstance(scheduler, Sequence) else [scheduler]
         )
-        self._optimizers = list(map(_innermost, optimizers))
+        self._optimizers = list(map(innermost, optimizers))
         if len(set(map(id, self.schedulers))) < len(self.schedulers):
             raise ValueError("scheduler: one is listed twice, so it would advance twice; list it once")
         for each in self.schedulers:
@@ -38,7 +57,7 @@ class Schedule:
                     "leave it out, and step it yourself"
                 )
             driven = getattr(each, "optimizer", None)
-            if isinstance(driven, Optimizer) and _innermost(driven) not in self._optimizers:
+            if isinstance(driven, Optimizer) and innermost(driven) not in self._optimizers:
                 raise ValueError(
                     f"scheduler: this {name} drives another optimizer; build it on the stepper's"
                 )
@@ -46,6 +65,27 @@ class Schedule:
     def rates(self) -> list[float | Tensor | None]:
         rates = [group.get("lr") for optimizer in self._optimizers for group in optimizer.param_groups]
         return [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
+
+    def kinds(self) -> list[str]:
+        return [type(scheduler).__name__ for scheduler in self.schedulers]
+
+    def state(self) -> list[Any]:
+        return [s.state_dict() if hasattr(s, "state_dict") else {**vars(s)} for s in self.schedulers]
+
+    def load(self, states: Sequence[Any], orders: Sequence[Sequence[int]] = ()) -> None:
+        """`orders` says, for each group of each optimizer, which number it had when `states` were taken."""
+        for scheduler, state in zip(self.schedulers, states, strict=True):
+            for optimizer, order in zip(self._optimizers, orders, strict=False):
+                if innermost(getattr(scheduler, "optimizer", optimizer)) is optimizer:
+                    state = _reordered(scheduler, state, order)
+            getattr(scheduler, "load_state_dict", vars(scheduler).update)(state)
+
+    def undoing(self) -> Callable[[], None]:
+        """The way back to the schedulers' present state."""
+        states = [
+            deepcopy(s.state_dict()) if hasattr(s, "state_dict") else {**vars(s)} for s in self.schedulers
+        ]
+        return lambda: self.load(states)
 
     def advance(self) -> None:
         for scheduler in self.schedulers:
@@ -56,9 +96,7 @@ class Schedule:
         groups = (
             [group for each in self._optimizers for group in each.param_groups] if self.schedulers else []
         )
-        states = [
-            deepcopy(s.state_dict()) if hasattr(s, "state_dict") else {**vars(s)} for s in self.schedulers
-        ]
+        undo = self.undoing()
         before = [
             {k: v.clone() if isinstance(v, Tensor) else v for k, v in group.items()} for group in groups
         ]
@@ -66,8 +104,7 @@ class Schedule:
         after = [{**group} for group in groups]
 
         def take_back() -> None:
-            for scheduler, state in zip(self.schedulers, states, strict=True):
-                getattr(scheduler, "load_state_dict", vars(scheduler).update)(state)
+            undo()
             for group, old, new in zip(groups, before, after, strict=True):
                 for key, value in old.items():
                     if group.get(key) is not new.get(key):

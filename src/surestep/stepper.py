@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
@@ -15,7 +14,9 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from surestep import loop, stages
-from surestep.distributed import refuse_ranks
+from surestep.checkpoint.refinement import Refinement
+from surestep.checkpoint.state import Parts, gather, restore
+from surestep.distributed import recover, refuse_ranks
 from surestep.errors import count
 from surestep.guard import findings
 from surestep.hooks import GradientHook, GradientHooks
@@ -83,9 +84,10 @@ class Stepper:
         self._optimizers = cast(self._model, optimizers, precision, keep_fp32)
 
         self._window, self._stats, self._hooks = Window(), RunningStats(), GradientHooks()
+        self._refinement = Refinement()
         self._updating = False
         self._survey()
-        weakref.finalize(self, _warn_if_open, self._window)
+        weakref.finalize(self, self._window.warn_if_open)
 
     @property
     def accumulate(self) -> int:
@@ -125,6 +127,8 @@ class Stepper:
         """
         self._before_forward()
         with ExitStack() as stack:
+            if torch.is_grad_enabled():
+                stack.callback(self._after_forward)
             for kind in self._roster.device_types if self._precision.autocast else ():
                 stack.enter_context(torch.autocast(kind, self._precision.autocast))
             yield
@@ -148,7 +152,10 @@ class Stepper:
                 window.verify(self._roster)
             else:
                 window.open(self._roster, self.accumulate)
-            window.add(loss, weight, self._scaler.scale, options)
+            try:
+                window.add(loss, weight, self._scaler.scale, options)
+            finally:
+                self._stats.after_pass()  # activation checkpointing runs the layers again
 
     def step(self, loss: Tensor, weight: float | Tensor = 1.0, **options: Any) -> Report | None:
         """`backward`, and then `flush` if the window is full."""
@@ -162,6 +169,7 @@ class Stepper:
             return None
         with self._working():
             self._progress.check()
+            self._refinement.finish()
             self._resurvey()
             self._window.verify(self._roster)
             totals = self._window.close(self._scaler.scale, self._mean)
@@ -203,7 +211,29 @@ class Stepper:
 
     def fp32_weights(self) -> dict[str, Any]:
         """A copy of the model's state dict at full precision, from the masters."""
+        self._refinement.apply()
         return fp32_weights(self._model, self._optimizers)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the model that is needed to go on exactly, by name. As in torch, the tensors are live."""
+        parts = self._parts()
+        if self._window.micro_batches:
+            with self._working():
+                self._window.verify(self._roster)
+                self._window.remember()
+        return gather(parts)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take a copy of a state, before or after the model's. A `CheckpointError` changes nothing."""
+        restore(self._parts(), state)
+
+    def _parts(self) -> Parts:
+        self._refuse_reentry()
+        self._progress.settle()
+        self._resurvey()
+        self._refinement.apply()
+        stateful = self._progress, self._scaler, self._window, self._stats, self._refinement
+        return Parts(self._model, self._roster, self._optimizers, *stateful)
 
     def _judge(self, totals: Totals) -> tuple[list[stages.Source], stages.Measurement, Tensor]:
         def judge(factor: float | Tensor) -> tuple[list[stages.Source], stages.Measurement, Tensor]:
@@ -241,10 +271,15 @@ class Stepper:
 
     @eager
     def _before_forward(self) -> None:
+        self._refinement.finish()
         if not self._window.micro_batches:
             self._resurvey()
         if torch.is_grad_enabled():
             self._stats.before_forward()
+
+    @eager
+    def _after_forward(self) -> None:
+        self._stats.after_pass()
 
     def _resurvey(self) -> None:
         if not self._roster.holds(self._optimizers):
@@ -283,6 +318,7 @@ class Stepper:
         except BaseException:
             self._updating = False
             self.discard()
+            recover(self._model)
             raise
         finally:
             self._updating = False
@@ -294,11 +330,3 @@ class Stepper:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         return stack
-
-
-def _warn_if_open(window: Window) -> None:
-    if window.micro_batches:
-        message = (
-            f"a Stepper was dropped with {window.micro_batches} micro-batches unused: flush() was not called"
-        )
-        warnings.warn(message, RuntimeWarning, stacklevel=1)

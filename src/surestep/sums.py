@@ -51,6 +51,14 @@ class Sums:
                 Table(shape, [shape.pick(gradients), shape.pick(totals)], shape.pick(fresh)), factor
             )
 
+    def put(self, param: Tensor, total: Tensor) -> None:
+        """Take a copy of `total` as the parameter's sum."""
+        self.held[id(param)] = (
+            total.to(param.device, wide(param.dtype), copy=True)
+            if total.is_sparse
+            else self._buffer(param).copy_(total)
+        )
+
     def clear(self) -> None:
         self.held.clear()
 

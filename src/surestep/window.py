@@ -15,6 +15,7 @@ keeps fp16 in range. The update's multiplier takes out the rest.
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from numbers import Real
 from operator import is_
@@ -25,11 +26,14 @@ from torch import Tensor
 
 from surestep.errors import listing
 from surestep.kernels.records import HALF, Reason
+from surestep.kernels.reference import widened
+from surestep.optim.plan import overlapping
 from surestep.roster import Roster
 from surestep.sums import Sums, grad_of
 from surestep.torch_private import version
 
 _REACH = 2.0**32  # how far a divisor may be from that of the sums: far inside fp32's range
+_MAX_SPAN = 256  # or a huge `accumulate`, cut short by `flush`, would seed fp16 with 0
 
 
 class Totals(NamedTuple):
@@ -52,6 +56,23 @@ def _multiply(tensors: Sequence[Tensor | None], factor: float) -> None:
             torch._foreach_mul_(present, factor)
 
 
+def _folded(saved: dict[str, Any]) -> dict[str, Tensor]:
+    """All that a saved window holds of each parameter, as one fp32 sum under the divisor of the sums."""
+    totals, share = {**saved["sums"]}, float(saved["divisor"]) / saved["sums_divisor"]
+    for name, gradient in saved["gradients"].items():
+        part = widened(gradient) * share if share else widened(torch.zeros_like(gradient))
+        total = totals.get(name)
+        totals[name] = part if total is None else part + total if total.is_sparse else total + part
+    return totals
+
+
+def _equal(old: Tensor | None, new: Tensor | None) -> bool:
+    if old is new or old is None or new is None:
+        return old is new
+    alike = (old.dtype, old.device) == (new.dtype, new.device) and not (old.is_sparse or new.is_sparse)
+    return alike and torch.allclose(old, new, rtol=0, atol=0, equal_nan=True)
+
+
 class Window:
     def __init__(self) -> None:
         self.sums = Sums()
@@ -71,23 +92,26 @@ class Window:
         self.overflow: Tensor | None = None  # in `Stepper.grad`, for the micro-batch to come
         self._seen: list[Tensor | None] = []
         self._versions: list[int] = []
+        self._saved = False  # as it is now, so that stopping here loses nothing
 
     def open(self, roster: Roster, accumulate: int) -> None:
         overflow = self.overflow
         self.params = roster.everything
         self.clear()
-        self.overflow, self.span = overflow, _power_of_two(accumulate)
-        self.halves = [param for param in self.params if param.dtype in HALF and param.requires_grad]
+        self.overflow, self.span = overflow, _power_of_two(min(accumulate, _MAX_SPAN))
+        self.halves = [param for param in self.params if param.dtype in HALF]  # a frozen one may be thawed
+        self.trains_halves = any(param.requires_grad for param in self.halves)
         self.loss, self.weight, self.overflows = torch.zeros(3, dtype=torch.float64, device=roster.home)
 
     def add(self, loss: Tensor, weight: float | Tensor, scale: Tensor, options: dict[str, Any]) -> None:
         if isinstance(weight, Tensor) or weight > 0:
             seed = scale * self._make_room(weight)
             torch.autograd.backward(loss, seed.to(loss.dtype).to(loss.device).view(loss.shape), **options)
+            self._separate()
             self.passes += 1
             self._tally(loss.detach().to(self.loss.device).double().view(()), weight)
         self.micro_batches += 1
-        self.overflow = None
+        self.overflow, self._saved = None, False
         self.remember()
 
     def close(self, scale: Tensor, mean: bool) -> Totals:
@@ -119,13 +143,81 @@ class Window:
         changed = [
             roster.name_of.get(param, "a replaced parameter")
             for param, old, new in zip(self.params, seen, now, strict=True)
-            if (old is not None and next(before) != version(old)) or old is not new
+            if (old is not None and next(before) != version(old)) or not _equal(old, new)
         ]
+        if not changed:  # only moved, as DDP does to bucket views when it rebuilds its buckets
+            return
         raise RuntimeError(
             f"the gradients of {listing(changed)} were changed in an open window, which is now discarded. "
             "The stepper owns .grad: drop zero_grad(), clip with clip_norm=, edit in a gradient hook, and "
             "give another network's backward its own inputs="
         )
+
+    def warn_if_open(self) -> None:
+        if self.micro_batches and not self._saved:
+            unused = f"{self.micro_batches} micro-batches unused"
+            message = f"a Stepper was dropped with {unused}: flush() was not called"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def state(self, roster: Roster) -> dict[str, Any] | None:
+        if not self.micro_batches:
+            return None
+        self._saved = True
+        params, held = dict(zip(roster.names, roster.optimized, strict=True)), self.sums.held
+        return {
+            "micro_batches": self.micro_batches,
+            "passes": self.passes,
+            "span": int(self.span),
+            "masking": self.masking,
+            "loss": float(self.loss),
+            "weight": float(self.weight),
+            "overflows": int(self.overflows),
+            "gradients": {name: p.grad.detach() for name, p in params.items() if p.grad is not None},
+            "divisor": self.divisor,
+            "sums": {name: held[id(p)].detach() for name, p in params.items() if id(p) in held},
+            "sums_divisor": self.sums_divisor,
+        }
+
+    @torch.no_grad()
+    def load(self, saved: dict[str, Any] | None, roster: Roster, rescale: float, recast: bool) -> None:
+        """`rescale` is the loss scale now over the saved one. `recast` says that dtypes have changed."""
+        self.clear()
+        if saved is None:
+            return
+        self.open(roster, saved["span"])
+        self.micro_batches, self.passes, self.masking = (
+            saved["micro_batches"],
+            saved["passes"],
+            saved["masking"],
+        )
+        tallies = [saved["loss"], saved["weight"], saved["overflows"]]
+        self.loss, self.weight, self.overflows = self.loss.new_tensor(tallies)
+        params = dict(zip(roster.names, roster.optimized, strict=True))
+        gradients, sums, divisor = saved["gradients"], saved["sums"], saved["divisor"]
+        if recast:
+            totals, divisor = _folded(saved), saved["sums_divisor"]
+            sums = {name: t for name, t in totals.items() if self.masking or params[name].dtype in HALF}
+            gradients = {name: total for name, total in totals.items() if name not in sums}
+        self.divisor = (divisor.to(roster.home) if isinstance(divisor, Tensor) else divisor) * rescale
+        self.sums_divisor = saved["sums_divisor"] * rescale
+        for name, total in sums.items():
+            self.sums.put(params[name], total)
+        for name, gradient in gradients.items():
+            param = params[name]
+            param.grad = (
+                gradient.to(param.device, param.dtype, copy=True)
+                if gradient.is_sparse
+                else torch.empty_like(param).copy_(gradient)
+            )
+        self.remember()
+        self._saved = True
+
+    def _separate(self) -> None:
+        """Autograd gives `a.view(n) + b.view(n)` one memory for both gradients, and ours are written to."""
+        params = [param for param in self.params if param.grad is not None]
+        gradients = list(map(grad_of, params))
+        for row in overlapping(gradients):
+            params[row].grad = gradients[row].clone()
 
     def _make_room(self, weight: float | Tensor) -> float:
         """Bring what is held into line with the next micro-batch. Returns the share of the scale to seed."""
@@ -136,7 +228,7 @@ class Window:
         if isinstance(weight, Tensor) or isinstance(wanted, Tensor) or self.masking:
             self.divisor = wanted
             return 1 / self.span
-        exact = bool(self.halves) or (self.span == 1 and not self.passes)
+        exact = self.trains_halves or (self.span == 1 and not self.passes)
         wanted = wanted if exact else _power_of_two(wanted)
         if not self.passes:
             self.divisor = self.sums_divisor = wanted
@@ -174,6 +266,11 @@ class Window:
 def checked_weight(weight: object, roster: Roster) -> float | Tensor:
     """The weight as a float; or as a float64 tensor, if reading it would mean waiting for the device."""
     if isinstance(weight, Tensor) and weight.ndim == 0 and not weight.is_complex():
+        if weight.requires_grad:
+            raise ValueError(
+                "weight: it requires grad, so it looks like a second loss; add several losses up first, "
+                "or detach it if it does count samples"
+            )
         if roster.defers and weight.device.type == roster.home.type:
             weight = weight.detach().to(roster.home, torch.float64)
             return weight.masked_fill(

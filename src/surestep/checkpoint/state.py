@@ -1,0 +1,168 @@
+"""A stepper's state: what `Stepper.state_dict` gives, and `load_state_dict` takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.optim import Optimizer
+
+from surestep.checkpoint import header, optimizers
+from surestep.checkpoint.matching import Names, match, match_kinds, shapes
+from surestep.checkpoint.refinement import Refinement
+from surestep.checkpoint.values import plain, revived
+from surestep.errors import CheckpointError
+from surestep.kernels.records import HALF
+from surestep.loss_scale import Scaler
+from surestep.progress import Progress
+from surestep.roster import Roster
+from surestep.running_stats import RunningStats
+from surestep.window import Window
+
+
+class Parts(NamedTuple):
+    """A stepper at rest: its last update settled, and its roster up to date."""
+
+    model: nn.Module
+    roster: Roster
+    optimizers: list[Optimizer]
+    progress: Progress
+    scaler: Scaler
+    window: Window
+    stats: RunningStats
+    refinement: Refinement
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+_HALF = {dtype_name(dtype): dtype for dtype in HALF}
+
+
+def gather(parts: Parts) -> dict[str, Any]:
+    """The state. Its large tensors are the live ones, not copies."""
+    names, roster = Names(parts.model), parts.roster
+    gathered = [optimizers.gather(optimizer, names) for optimizer in parts.optimizers]
+    return {
+        **header.header(header.STATE),
+        "ranks": 1,
+        **parts.progress.state(),
+        "parameters": {
+            name: {"shape": list(param.shape), "dtype": dtype_name(param.dtype)}
+            for name, param in zip(roster.names, roster.optimized, strict=True)
+        },
+        "masters": {name: master for _, masters in gathered for name, master in masters.items()},
+        "optimizers": [record for record, _ in gathered],
+        "schedulers": [
+            {"kind": kind, "state": plain(state, kind)}
+            for kind, state in zip(
+                parts.progress.schedule.kinds(), parts.progress.schedule.state(), strict=True
+            )
+        ],
+        "loss_scale": parts.scaler.state(),
+        "window": parts.window.state(roster),
+        "running_stats": {names.of[buffer]: saved for buffer, saved in parts.stats.state().items()},
+    }
+
+
+def restore(parts: Parts, state: Any) -> None:
+    with about("state"):
+        loading = Loading(parts, state)
+        with whole_or_absent() as undo:
+            loading.attempt(undo)
+    loading.commit(model_loaded=False)
+
+
+@contextmanager
+def about(source: object) -> Iterator[None]:
+    """Begin the message of a `CheckpointError` with what was being loaded."""
+    try:
+        yield
+    except CheckpointError as error:
+        error.args = (f"{source}: {error}",)
+        raise
+
+
+@contextmanager
+def whole_or_absent() -> Iterator[ExitStack]:
+    """For steps that run other people's code. If one fails, those before it are undone."""
+    try:
+        with ExitStack() as undo:
+            yield undo
+            undo.pop_all()
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+        raise CheckpointError(f"refused while loading: {type(error).__name__}: {error}") from error
+
+
+class Loading:
+    """A state on its way into a stepper: checked at once, then attempted, then committed."""
+
+    def __init__(self, parts: Parts, state: Any) -> None:
+        header.check(state, header.STATE)
+        self.parts, self.state, self.names = parts, state, Names(parts.model)
+        self.params = dict(zip(parts.roster.names, parts.roster.optimized, strict=True))
+        self.described, self.masters, self.stats = (
+            self.names.rekeyed(state[key]) for key in ("parameters", "masters", "running_stats")
+        )
+        self.window = state["window"] and {
+            **state["window"],
+            **{key: self.names.rekeyed(state["window"][key]) for key in ("gradients", "sums")},
+        }
+        self._check()
+        self.orders = [
+            optimizers.group_order(optimizer, record, self.names)
+            for optimizer, record in zip(parts.optimizers, state["optimizers"], strict=True)
+        ]
+        # The parameters that were saved in another dtype than they have here, with that dtype.
+        self.recast = {
+            name: dtype
+            for name, param in self.params.items()
+            if (dtype := self.described[name]["dtype"]) != dtype_name(param.dtype)
+        }
+
+    def _check(self) -> None:
+        parts, state, here = self.parts, self.state, shapes(self.params)
+        match(
+            "the optimized parameters", here, {name: each["shape"] for name, each in self.described.items()}
+        )
+        buffers = {self.names.of[buffer]: buffer for buffer in parts.stats.current()}
+        match("the running statistics", shapes(buffers), shapes(self.stats))
+        match_kinds("optimizers", list(map(optimizers.kind, parts.optimizers)), state["optimizers"])
+        match_kinds("schedulers", parts.progress.schedule.kinds(), state["schedulers"])
+        for record in state["optimizers"]:
+            optimizers.check_storage(record)
+        held = [self.window["gradients"], self.window["sums"]] if self.window else []
+        for tensors in (self.masters, *held):
+            match("its own list of parameters", {k: here[k] for k in tensors if k in here}, shapes(tensors))
+        if self.window and state["ranks"] != 1:
+            raise CheckpointError(f"saved in an open window on {state['ranks']} ranks; resume it on as many")
+
+    def attempt(self, undo: ExitStack) -> None:
+        """Load the optimizers and the schedulers, which may still refuse."""
+        parts, state = self.parts, self.state
+        for optimizer, record, order in zip(parts.optimizers, state["optimizers"], self.orders, strict=True):
+            undo.callback(optimizers.undoing(optimizer))
+            optimizers.restore(optimizer, record, order, self.names, self.masters, self.recast)
+        schedule = parts.progress.schedule
+        undo.callback(schedule.undoing())
+        schedule.load([revived(each["state"]) for each in state["schedulers"]], self.orders)
+
+    def commit(self, model_loaded: bool) -> None:
+        """Load the rest, which cannot fail."""
+        parts, state = self.parts, self.state
+        parts.progress.load(state)
+        parts.scaler.load(state["loss_scale"])
+        rescale = float(parts.scaler.scale) / state["loss_scale"]["scale"]
+        parts.window.load(self.window, parts.roster, rescale, bool(self.recast))
+        stats = {self.names.tensors[name]: saved for name, saved in self.stats.items()}
+        parts.stats.load(stats, bool(self.window), model_loaded)
+        parts.refinement.start(
+            (self.params[name], self.masters[name], _HALF[dtype])
+            for name, dtype in self.recast.items()
+            if dtype in _HALF and name in self.masters
+        )
+        if model_loaded:
+            parts.refinement.finish()
