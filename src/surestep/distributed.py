@@ -7,9 +7,17 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
+from surestep.torch_private import reset_reducer
+
 
 def replicators(model: nn.Module) -> list[nn.parallel.DistributedDataParallel]:
     return [module for module in model.modules() if isinstance(module, nn.parallel.DistributedDataParallel)]
+
+
+def recover(model: nn.Module) -> None:
+    """Make the model usable again after a backward pass that raised."""
+    for wrapper in replicators(model):
+        reset_reducer(wrapper)
 
 
 def refuse_shards(tensors: Iterable[Tensor]) -> None:

@@ -150,6 +150,7 @@ def _finished(optimizer: Optimizer, held: Held, decision: Decision) -> Held:
     """Unscale and clip for a foreign optimizer: into `.grad`, or into what is returned for masters."""
     if isinstance(optimizer, MasterWeights):
         held = optimizer._widened(held)
+    held = {key: total.coalesce() if total.is_sparse else total for key, total in held.items()}
     params = parameters(optimizer)
     for param in params:
         if id(param) in held and param.dtype not in HALF:

@@ -285,6 +285,7 @@ class Stepper:
         if not self._roster.holds(self._optimizers):
             self._survey()
 
+    @torch.inference_mode(False)  # an evaluation may come first, and what is made here is written later
     def _survey(self) -> None:
         """Catch up with a model that has moved, or gained or lost parameters."""
         roster = Roster(self._model, self._optimizers, self._roster)

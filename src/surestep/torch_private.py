@@ -56,8 +56,14 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
+def reset_reducer(wrapper: nn.parallel.DistributedDataParallel) -> None:
+    """Make DDP forget a backward pass that stopped half-way. It refuses the next forward pass otherwise."""
+    wrapper.reducer._reset_state()
+
+
 def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
-    return module._buffers
+    buffers = module._buffers
+    return buffers if isinstance(buffers, dict) else dict(buffers.items())  # TorchScript has its own kind
 
 
 Hooks = list[Callable[..., Any]]

@@ -105,7 +105,7 @@ class Window:
 
     def add(self, loss: Tensor, weight: float | Tensor, scale: Tensor, options: dict[str, Any]) -> None:
         if isinstance(weight, Tensor) or weight > 0:
-            seed = scale * self._make_room(weight)
+            seed = scale * self._make_room(weight, loss.dtype)
             torch.autograd.backward(loss, seed.to(loss.dtype).to(loss.device).view(loss.shape), **options)
             self._separate()
             self.passes += 1
@@ -219,7 +219,7 @@ class Window:
         for row in overlapping(gradients):
             params[row].grad = gradients[row].clone()
 
-    def _make_room(self, weight: float | Tensor) -> float:
+    def _make_room(self, weight: float | Tensor, dtype: torch.dtype) -> float:
         """Bring what is held into line with the next micro-batch. Returns the share of the scale to seed."""
         self.masking |= isinstance(weight, Tensor)
         if self.passes:
@@ -228,7 +228,8 @@ class Window:
         if isinstance(weight, Tensor) or isinstance(wanted, Tensor) or self.masking:
             self.divisor = wanted
             return 1 / self.span
-        exact = self.trains_halves or (self.span == 1 and not self.passes)
+        # The seed has the dtype of the loss. In half, only a power of two would not be rounded.
+        exact = self.trains_halves or dtype in HALF or (self.span == 1 and not self.passes)
         wanted = wanted if exact else _power_of_two(wanted)
         if not self.passes:
             self.divisor = self.sums_divisor = wanted
