@@ -1,28 +1,59 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
-
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    max_examples=25,
-    database=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
-settings.load_profile("seeded")
 
 # SURESTEP_BACKEND narrows the suite to one back end.
 BACKENDS = [os.environ["SURESTEP_BACKEND"]] if os.environ.get("SURESTEP_BACKEND") else ["reference", "cpu"]
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+
+if find_spec("hypothesis"):  # the GPU's own tests run where nothing can be installed
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        max_examples=8 if INTERPRETING else 25,
+        database=None,
+        suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+    )
+    settings.load_profile("seeded")
+
+if INTERPRETING and find_spec("triton"):
+    import interpreter
+
+    interpreter.adjust()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "backend: uses the `backend` or `gpu` fixture; set for you")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"backend", "gpu"} & set(item.fixturenames):
+            item.add_marker("backend")
 
 
 @pytest.fixture(params=BACKENDS)
 def backend(request, monkeypatch):
     """Runs a test once on each back end."""
+    if request.param == "gpu" and not (INTERPRETING and find_spec("triton")):
+        pytest.skip("on CPU tensors the gpu back end needs Triton, and TRITON_INTERPRET=1")
     monkeypatch.setenv("SURESTEP_BACKEND", request.param)
     return request.param
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The device that the gpu back end serves: a card, or the CPU under Triton's interpreter."""
+    if not (find_spec("triton") and (INTERPRETING or torch.cuda.is_available())):
+        pytest.skip("needs Triton, and a GPU or TRITON_INTERPRET=1")
+    monkeypatch.setenv("SURESTEP_BACKEND", "gpu")
+    return torch.device("cpu") if INTERPRETING else torch.device("cuda", torch.cuda.current_device())
 
 
 @pytest.fixture(autouse=True)

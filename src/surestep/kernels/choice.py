@@ -21,7 +21,7 @@ from surestep.kernels.table import Shape, device_of, geometry
 REFERENCE: Backend = Reference()
 PLAIN_TYPES = (Tensor, nn.Parameter)  # a subclass may keep its values anywhere
 
-_KERNELS = {"cpu": "cpu"}  # the kind of device that each compiled back end is for
+_KERNELS = {"cpu": "cpu", "gpu": "cuda"}  # the kind of device that each compiled back end is for
 
 
 def forced() -> str:

@@ -78,7 +78,7 @@ class Table(NamedTuple):
     """Rows of tensors for one launch. The tensors of a row are alike in shape, but for a step count.
 
     `columns` has None for a column that the layout does not use. `tags` is a number for each row, whose
-    meaning is the operation's. `known` has the addresses of the columns that were checked a moment ago.
+    meaning is the operation's. `known` is what `pointers` returns, if that was checked a moment ago.
     """
 
     shape: Shape
@@ -91,14 +91,17 @@ class Table(NamedTuple):
         assert column is not None
         return column
 
+    def first_column(self) -> Table:
+        known = None if self.known is None else self.known.take((0, -1), axis=1)
+        return Table(self.shape, self.columns[:1], self.tags, known)
+
     def pointers(self) -> Integers:
         """For each row: the address of each column's tensor, then the tag."""
+        if self.known is not None:
+            return self.known
         pointers = np.zeros((len(self.shape.members), len(self.columns) + 1), np.int64)
         pointers[:, -1] = self.tags
-        unknown = self.columns
-        if self.known is not None:
-            pointers[:, 1:-1], unknown = self.known, self.columns[:1]
-        for index, column in enumerate(unknown):
+        for index, column in enumerate(self.columns):
             if column is not None:
                 pointers[:, index] = addresses(column)
         return pointers

@@ -17,8 +17,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep.kernels.choice import PLAIN_TYPES, REFERENCE, fall_back, forced, partition, serving
-from surestep.kernels.records import HALF, PLAIN, Layout, wide
-from surestep.kernels.table import Integers, Shape, Table, address_of, bytes_of, geometry
+from surestep.kernels.records import GRADIENT, HALF, PLAIN, Layout, wide
+from surestep.kernels.table import Integers, Shape, Table, address_of, addresses, bytes_of, geometry
+from surestep.kernels.transfer import refuse_capture
 from surestep.names import group_names
 from surestep.optim.base import MASTER, laid_out_like
 
@@ -47,15 +48,15 @@ class _Part(NamedTuple):
     def table(self, params: list[Tensor], gradients: list[Tensor], states: list[State]) -> Table:
         pick = self.shape.pick
         if self.known is not None:  # a kernel needs no more of the state than its addresses
-            return Table(
-                self.shape,
+            columns, known = (
                 [pick(gradients), None, pick(params), *repeat(None, len(self.keys))],
-                self.groups,
-                self.known,
+                self.known.copy(),
             )
+            known[:, GRADIENT] = addresses(pick(gradients))
+            return Table(self.shape, columns, self.groups, known)
         own = pick(states)
         step, *rest = (list(map(itemgetter(key), own)) if key else None for key in ("step", *self.keys))
-        return Table(self.shape, [pick(gradients), step, pick(params), *rest], self.groups, self.known)
+        return Table(self.shape, [pick(gradients), step, pick(params), *rest], self.groups)
 
 
 class Plan:
@@ -67,6 +68,7 @@ class Plan:
     def tables(
         self, optimizer: Optimizer, params: list[Tensor], found: list[Tensor | None], storage: list[Storage]
     ) -> Prepared:
+        refuse_capture()  # first, or the state would be made by kernels that never run
         present = list(map(is_not, found, repeat(None)))
         if not all(present):
             params, found = list(compress(params, present)), list(compress(found, present))
@@ -117,7 +119,7 @@ class Plan:
         for (backend, layout, keys, *_), members in partition(kinds):
             part = _Part(Shape(backend, members, params), layout, keys, groups[members])
             if backend is not REFERENCE:
-                part = part._replace(known=part.table(params, gradients, states).pointers()[:, 1:-1])
+                part = part._replace(known=part.table(params, gradients, states).pointers())
             parts.append(part)
         return parts
 
@@ -152,7 +154,7 @@ def _complete(name: str, param: Tensor, state: State, moments: tuple[str, ...]) 
     elif MASTER not in state:
         state[MASTER] = laid_out_like(param, param)
     starting = bool(moments) and moments[0] not in state
-    step = state.get("step", 0)
+    step = state.get("step", 1 if moments else 0)  # torch's SGD has a momentum but no count
     if starting or not (type(step) is Tensor and (step.dtype, step.device) == (torch.float32, param.device)):
         state["step"] = torch.full(
             (), 0 if starting else float(step), dtype=torch.float32, device=param.device

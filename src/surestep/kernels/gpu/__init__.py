@@ -1,0 +1,192 @@
+"""The GPU back end: Triton kernels that the host queues, and never waits for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.runtime import driver
+
+from surestep.kernels.backend import Partials
+from surestep.kernels.choice import PLAIN_TYPES, fall_back, partition
+from surestep.kernels.gpu import norms, updates, words
+from surestep.kernels.gpu.launcher import INTERPRETED, Kernel, stream_of
+from surestep.kernels.gpu.rules import RULES
+from surestep.kernels.records import GRADIENT, PLAIN, Clip, Decision, Layout
+from surestep.kernels.table import CHUNK, Integers, Shape, Table, addresses, size_of
+from surestep.kernels.transfer import refuse_capture, send
+
+_NORMS = {2.0: "2", 1.0: "1", math.inf: "inf"}
+_BLOCKS = CHUNK // words.BLOCK.value  # in a chunk
+
+# For `restore`: the integer as wide as a dtype, and the bits of its exponent.
+_BITS = {
+    torch.int64: (tl.int64, 0),
+    torch.float64: (tl.int64, 0x7FF << 52),
+    torch.float32: (tl.int32, 0xFF << 23),
+    torch.bfloat16: (tl.int16, 0xFF << 7),
+    torch.float16: (tl.int16, 0x1F << 10),
+}
+
+
+@cache
+def _measuring(gradient: str, norm: str) -> Kernel:
+    return Kernel(norms.measure, gradient, norm, warps=8, fma=True)  # or the squares would need registers too
+
+
+@cache
+def _deciding(norm: str) -> Kernel:
+    return Kernel(norms.decide, norm, warps=16)
+
+
+@cache
+def _applying(layout: Layout, columns: int, fields: int) -> tuple[Kernel, Kernel]:
+    rule = RULES[layout.rule]
+    return (
+        Kernel(updates.prepare, columns, fields, rule.prepare),
+        Kernel(updates.apply, layout.gradient, layout.weight, layout.moments, rule.update, rule.constants),
+    )
+
+
+@cache
+def _adding(gradient: str) -> Kernel:
+    return Kernel(updates.add, gradient)
+
+
+@cache
+def _restoring(dtype: torch.dtype) -> Kernel:
+    return Kernel(updates.restore, *_BITS[dtype])
+
+
+def _upload(array: Integers, device: torch.device) -> Tensor:
+    refuse_capture()
+    return send(torch.from_numpy(array), device)
+
+
+def _on_device(value: object) -> bool:
+    """Whether reading it would mean waiting. To the interpreter, the CPU is the device."""
+    return isinstance(value, Tensor) and (INTERPRETED or not value.is_cpu)
+
+
+def _number(value: float | Tensor, device: torch.device) -> float | Tensor:
+    return send(value, device) if isinstance(value, Tensor) and _on_device(value) else float(value)
+
+
+def _with_coefficients(pointers: Integers, rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
+    """A table followed by rows of float64, in one copy. What only a device knows is filled in there."""
+    values = list(chain.from_iterable(rows))
+    hidden = {}
+    if any(issubclass(kind, Tensor) for kind in set(map(type, values))):
+        hidden = {at: value for at, value in enumerate(values) if _on_device(value)}
+        values = [0.0 if at in hidden else float(value) for at, value in enumerate(values)]
+    parts = pointers.ravel(), np.array(values, np.float64).view(np.int64), np.fromiter(hidden, np.int64)
+    table = _upload(np.concatenate(parts), device)
+    if hidden:
+        _, coefficients, places = table.split(list(map(len, parts)))
+        found = torch.cat([send(torch.as_tensor(value), device).reshape(1) for value in hidden.values()])
+        coefficients.view(torch.float64)[places] = found.double()
+    return table
+
+
+def _restorable(buffer: Tensor, saved: Tensor) -> tuple[torch.device, torch.dtype | None]:
+    """Where a pair lies, and its dtype if the kernel can walk it."""
+    plain = type(buffer) in PLAIN_TYPES and buffer.is_contiguous() and saved.is_contiguous()
+    alike = buffer.nbytes == saved.nbytes and buffer.dtype == saved.dtype and buffer.device == saved.device
+    return buffer.device, buffer.dtype if plain and alike and buffer.dtype in _BITS else None
+
+
+class GPU:
+    name = "gpu"
+    defers = True
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._uploaded: WeakKeyDictionary[Shape, tuple[int, Tensor]] = WeakKeyDictionary()
+
+    def refuses(self, dtype: torch.dtype) -> str | None:
+        return None
+
+    def _chunks(self, shape: Shape) -> Tensor:
+        """A shape's chunks on its device. Another stream could not tell when they arrive, so it asks anew."""
+        stream, known = stream_of(shape.device), self._uploaded.get(shape)
+        if known is None or known[0] != stream:
+            known = self._uploaded[shape] = stream, _upload(shape.chunks, shape.device)
+        return known[1]
+
+    def measure(self, table: Table, factor: float | Tensor, clip: Clip) -> Partials:
+        if clip.norm_type not in _NORMS:
+            return fall_back(f"norms with norm_type={clip.norm_type:g}").measure(table, factor, clip)
+        shape, device = table.shape, table.shape.device
+        pointers = _upload(table.pointers(), device)
+        sums = torch.empty(len(shape.chunks), 2, dtype=torch.float64, device=device)
+        clamped = clip.value < math.inf and clip.norm < math.inf
+        limit = (_number(factor, device), float(clip.value)) if clamped else (None, None)
+        kernel = _measuring(PLAIN[table.column(GRADIENT)[0].dtype], _NORMS[clip.norm_type])
+        kernel.launch(device, len(shape.chunks), self._chunks(shape), pointers, sums, *limit)
+        return Partials(sums, shape.chunks[:, 0])
+
+    def decide(
+        self, sums: Sequence[Tensor], factor: float | Tensor, veto: int | Tensor, clip: Clip
+    ) -> Tensor:
+        places = (t.device for t in (factor, *sums) if isinstance(t, Tensor) and t.device.type == self._kind)
+        device = next(places, None) or torch.empty(0, device=self._kind).device
+        parts = [send(part, device) for part in sums] or [torch.empty(0, dtype=torch.float64, device=device)]
+        joined = parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+        decision = torch.empty(len(Decision._fields), dtype=torch.float64, device=device)
+        numbers = _number(factor, device), _number(veto, device), *map(float, clip)
+        kernel = _deciding(_NORMS.get(clip.norm_type, "other"))
+        kernel.launch(device, 1, joined, joined.shape[0], decision, *numbers)
+        return decision
+
+    def apply(self, table: Table, layout: Layout, rows: Sequence[Sequence[float]], decision: Tensor) -> None:
+        shape, device, count = table.shape, table.shape.device, len(table.shape.members)
+        pointers, decision = _with_coefficients(table.pointers(), rows, device), send(decision, device)
+        width = updates.SHARED.value + RULES[layout.rule].constants
+        constants = torch.empty(count, width, dtype=torch.float32, device=device)
+        prepare, update = _applying(layout, len(table.columns), len(rows[0]))
+        prepare.launch(device, -(-count // updates.ROWS.value), pointers, count, decision, constants)
+        update.launch(device, len(shape.chunks) * _BLOCKS, self._chunks(shape), pointers, decision, constants)
+
+    def add(self, table: Table, factor: float | Tensor) -> None:
+        shape, device = table.shape, table.shape.device
+        pointers, kernel = _upload(table.pointers(), device), _adding(PLAIN[table.column(GRADIENT)[0].dtype])
+        kernel.launch(
+            device, len(shape.chunks) * _BLOCKS, self._chunks(shape), pointers, _number(factor, device)
+        )
+
+    def restore(self, buffers: Sequence[Tensor], saved: Sequence[Tensor], decision: Tensor) -> None:
+        for (device, dtype), members in partition(map(_restorable, buffers, saved)):
+            own, before = [buffers[at] for at in members], [saved[at] for at in members]
+            if dtype is None:
+                skipped = send(decision, device)[0] != 0
+                for buffer, old in zip(own, before, strict=True):
+                    buffer.copy_(torch.where(buffer.isfinite() & ~skipped, buffer, old))
+                continue
+            rows = np.array([addresses(own), addresses(before), list(map(size_of, own))], np.int64).T.copy()
+            _restoring(dtype).launch(device, len(rows), _upload(rows, device), send(decision, device))
+
+
+def load(kind: str) -> GPU:
+    """The tables hold bare addresses, so whatever runs the kernels must share the tensors' memory."""
+    if INTERPRETED and kind != "cpu":
+        raise ImportError("TRITON_INTERPRET is set, and the interpreter can reach only the CPU's memory")
+    if INTERPRETED:
+        return GPU(kind)
+    if kind != "cuda":
+        raise ImportError("the gpu back end serves only CUDA, or the CPU with TRITON_INTERPRET=1")
+    if torch.version.hip or not torch.cuda.is_available():
+        raise ImportError("there is no NVIDIA GPU")
+    if min(map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))) < (7, 5):
+        raise ImportError("a visible GPU has a compute capability below 7.5")
+    try:
+        driver.active.get_current_target()
+    except Exception as error:  # Triton builds its driver on first use, for which it needs a C compiler
+        raise ImportError(f"Triton cannot start: {error}") from error
+    return GPU(kind)

@@ -1,0 +1,146 @@
+"""The programs that write: the update, the sums of a window, and the undoing of a skipped one.
+
+A block takes one of two paths. If it is whole and aligned it has no mask, since a mask forbids wide
+accesses. Otherwise it goes in quarters, or that path would set the kernel's register count.
+"""
+
+import triton
+import triton.language as tl
+
+from surestep.kernels import records
+from surestep.kernels.gpu.formats import load, store
+from surestep.kernels.gpu.words import BLOCK, clamp, locate, number, read
+
+GRADIENT, STEP, WEIGHT, MOMENTS = map(
+    tl.constexpr, (records.GRADIENT, records.STEP, records.WEIGHT, records.MOMENTS)
+)
+ROWS = tl.constexpr(128)  # tensors that one program prepares
+SHARED = tl.constexpr(4)  # constants that every rule has, ahead of its own
+
+
+@triton.jit
+def prepare(
+    table: tl.tensor,
+    count: tl.tensor,
+    decision: tl.tensor,
+    constants: tl.tensor,
+    COLUMNS: tl.constexpr,
+    FIELDS: tl.constexpr,
+    rule: tl.constexpr,
+) -> None:
+    """Count each tensor's step, and work out its constants. Rows of coefficients follow the table's own."""
+    reason, multiplier, limit = read(decision, 3)
+    if reason == 0:
+        t = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+        live = t < count
+        pointers = table + (COLUMNS + 1) * tl.where(live, t, 0)
+        counter = tl.load(pointers + STEP).to(tl.pointer_type(tl.float32))
+        step = tl.load(counter, live, other=0.0) + 1
+        coefficients = (table + (COLUMNS + 1) * count).to(tl.pointer_type(tl.float64))
+        row = read(coefficients + FIELDS * tl.load(pointers + COLUMNS), FIELDS)
+        lr, sign, l2, decay = row[0], row[1], row[2], row[3]
+        found = (sign * multiplier, limit, l2, 1 - lr * decay) + rule(row, step.to(tl.float64))  # noqa: RUF005
+        for k in tl.static_range(len(found)):
+            tl.store(constants + len(found) * t + k, found[k].to(tl.float32), live)
+        tl.debug_barrier()  # every warp has read the counts before one overwrites them
+        tl.store(counter, step, live)
+
+
+@triton.jit
+def _update(
+    row: tl.tuple,
+    constants: tl.tensor,
+    i: tl.tensor,
+    mask: tl.tensor,
+    G: tl.constexpr,
+    W: tl.constexpr,
+    M: tl.constexpr,
+    rule: tl.constexpr,
+    OWN: tl.constexpr,
+) -> None:
+    g, w = load(G, row[GRADIENT], 0, i, mask), load(W, row[WEIGHT], row[WEIGHT + 1], i, mask)
+    moments: tl.tuple = ()
+    for k in tl.static_range(len(M)):  # Triton 3.6 hands out a tuple's strings bare, hence the constexpr
+        moments += (load(tl.constexpr(M[k]), row[MOMENTS + 2 * k], row[MOMENTS + 2 * k + 1], i, mask),)
+    multiplier, limit, l2, keep = read(constants, SHARED)
+    own = read(constants + SHARED, OWN)
+    g = clamp(g, limit) * multiplier
+    if l2 != 0:  # 0 * inf would spoil a weight that is infinite on purpose
+        g += w * l2
+    change, new = rule(g, moments, own)
+    store(W, w * keep - change, row[WEIGHT], row[WEIGHT + 1], i, mask)
+    for k in tl.static_range(len(M)):
+        store(tl.constexpr(M[k]), new[k], row[MOMENTS + 2 * k], row[MOMENTS + 2 * k + 1], i, mask)
+
+
+@triton.jit
+def apply(
+    chunks: tl.tensor,
+    table: tl.tensor,
+    decision: tl.tensor,
+    constants: tl.tensor,
+    G: tl.constexpr,
+    W: tl.constexpr,
+    M: tl.constexpr,
+    rule: tl.constexpr,
+    OWN: tl.constexpr,
+) -> None:
+    """One program for each block. G, W and M are the formats of the gradient, the weight and the moments."""
+    owner, start, left = locate(chunks, tl.program_id(0), BLOCK)
+    if (tl.load(decision) == 0) & (left > 0):
+        row = read(table + (MOMENTS + 2 * len(M) + 1) * owner, MOMENTS + 2 * len(M))
+        mine = constants + (SHARED + OWN) * owner
+        addresses = row[GRADIENT]
+        for k in tl.static_range(WEIGHT, len(row)):
+            addresses |= row[k]
+        if (addresses % 16 == 0) & (left >= BLOCK):
+            _update(row, mine, start + tl.arange(0, BLOCK), None, G, W, M, rule, OWN)
+        else:
+            for offset in range(0, BLOCK, BLOCK // 4):
+                if offset < left:
+                    i = offset + tl.arange(0, BLOCK // 4)
+                    _update(row, mine, start + i, i < left, G, W, M, rule, OWN)
+
+
+@triton.jit
+def _add(row: tl.tuple, factor: tl.tensor, i: tl.tensor, mask: tl.tensor, G: tl.constexpr) -> None:
+    gradient, total, fresh = row
+    x = load(G, gradient, 0, i, mask) * factor.to(tl.float32)
+    if factor == 0:
+        x = tl.zeros_like(x)
+    if fresh == 0:
+        x += load("fp32", total, 0, i, mask)
+    store("fp32", x, total, 0, i, mask)
+
+
+@triton.jit
+def add(chunks: tl.tensor, table: tl.tensor, factor: tl.tensor, G: tl.constexpr) -> None:
+    """One program for each block. A row is a gradient, its sum, and whether to overwrite the sum."""
+    owner, start, left = locate(chunks, tl.program_id(0), BLOCK)
+    if left > 0:
+        row, gain = read(table + 3 * owner, 3), number(factor)
+        if ((row[0] | row[1]) % 16 == 0) & (left >= BLOCK):
+            _add(row, gain, start + tl.arange(0, BLOCK), None, G)
+        else:
+            for offset in range(0, BLOCK, BLOCK // 4):
+                if offset < left:
+                    i = offset + tl.arange(0, BLOCK // 4)
+                    _add(row, gain, start + i, i < left, G)
+
+
+@triton.jit
+def restore(table: tl.tensor, decision: tl.tensor, BITS: tl.constexpr, EXPONENT: tl.constexpr) -> None:
+    """One program for each row: a buffer, its saved copy and their length. Values move as plain bits.
+
+    A value is not finite if it has all the bits of EXPONENT, which is 0 for integers.
+    """
+    buffer, saved, size = read(table + 3 * tl.program_id(0), 3)
+    buffer, saved = buffer.to(tl.pointer_type(BITS)), saved.to(tl.pointer_type(BITS))
+    skipped, done = tl.load(decision).to(tl.int32), tl.zeros((), tl.int64)
+    while done < size:
+        i = done + tl.arange(0, BLOCK)
+        back = (i < size) & (skipped != 0)
+        if EXPONENT != 0:
+            back |= (tl.load(buffer + i, i < size, other=0) & EXPONENT) == EXPONENT
+        tl.store(buffer + i, tl.load(saved + i, back), back)
+        done += BLOCK
