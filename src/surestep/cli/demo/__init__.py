@@ -29,6 +29,12 @@ def demo(
     seed: Annotated[
         int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Of the weights, batches and sample.")
     ] = 0,
+    checkpoint: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH", readable=False, help="Save here on Ctrl-C or SIGTERM, and go on from here."
+        ),
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print only the reports, one JSON object on each line.")
     ] = False,
@@ -36,4 +42,4 @@ def demo(
     """Train a small byte-level transformer on real text, in under a minute."""
     from surestep.cli.demo.run import run  # not at the top: --help needs none of it
 
-    run(text, steps, accumulate, precision, device, seed, as_json)
+    run(text, steps, accumulate, precision, device, seed, checkpoint, as_json)

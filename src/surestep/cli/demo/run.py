@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,9 +16,10 @@ from surestep.cli.bench.timing import race, tensors
 from surestep.cli.demo.data import Corpus
 from surestep.cli.demo.hardware import fast_precision, find_device, slowdown
 from surestep.cli.demo.model import ByteTransformer
+from surestep.cli.demo.resuming import CannotSave, Journey, Stopped
 from surestep.cli.demo.screen import Screen
 from surestep.cli.demo.text import python_manual, read_text
-from surestep.cli.demo.training import make_stepper, train
+from surestep.cli.demo.training import make_stepper
 
 ROUNDS = 51
 
@@ -31,13 +31,17 @@ def run(
     forced_precision: str | None,
     device_name: str,
     seed: int,
+    checkpoint: Path | None,
     as_json: bool,
 ) -> None:
     with _ending_on(ValueError, status=2):
         text = python_manual() if path is None else read_text(path)
         device = find_device(device_name)
         backend = surestep.backend(device)
-        precision = fast_precision(device) if forced_precision is None else forced_precision
+        journey = Journey(checkpoint)
+        precision = forced_precision
+        if precision is None:  # a timing picks it, and might pick another for the second half of a run
+            precision = journey.options.get("precision") or fast_precision(device)
         if (factor := slowdown(precision, device)) > 2:
             Screen(stderr=True).complain(
                 "warning",
@@ -49,9 +53,19 @@ def run(
     corpus = Corpus(text.lines, seed=seed, device=device)
     model = ByteTransformer().to(device)
     stepper = make_stepper(model, steps=steps, precision=precision, accumulate=accumulate)
-    reports = train(model, stepper, corpus, steps)
+    options = {
+        "text": text.name,
+        "steps": steps,
+        "accumulate": accumulate,
+        "precision": precision,
+        "seed": seed,
+    }
+    with _ending_on(ValueError, status=2):
+        if changed := journey.begin(stepper, options):
+            Screen(stderr=True).complain("warning", f"{checkpoint} was saved with {changed}; going on anyway")
+    reports = journey.train(model, stepper, corpus, steps)
 
-    with _ending_on(surestep.DivergenceError, status=1):
+    with _ending_on((surestep.DivergenceError, CannotSave), status=1), _ending_when_stopped():
         if as_json:
             for report in reports:
                 typer.echo(json.dumps(report.as_dict()))
@@ -65,9 +79,10 @@ def run(
                 "precision": precision + ("" if forced_precision else ", picked for this hardware"),
                 "device": f"{device}, with the {backend} back end",
             }
+            | ({"resumed": f"{checkpoint}, at update {stepper.updates}"} if journey.position else {})
         )
-        start = time.perf_counter()
-        screen.losses(screen.follow(reports, steps), seconds=time.perf_counter() - start)
+        screen.follow(reports, steps)
+        screen.losses(journey.reports, journey.seconds)
 
     with stepper.forward():
         screen.sample(model.sample(6, seed=seed))
@@ -83,10 +98,19 @@ def _time_update(model: ByteTransformer) -> dict[str, float]:
 
 
 @contextmanager
-def _ending_on(kind: type[Exception], status: int) -> Iterator[None]:
+def _ending_on(kind: type[Exception] | tuple[type[Exception], ...], status: int) -> Iterator[None]:
     """Such an error is the user's to mend, so it gets one line and no traceback."""
     try:
         yield
     except kind as error:
         Screen(stderr=True).complain("error", str(error))
         raise typer.Exit(status) from None
+
+
+@contextmanager
+def _ending_when_stopped() -> Iterator[None]:
+    try:
+        yield
+    except Stopped as stop:
+        Screen(stderr=True).complain("stopped", str(stop))
+        raise typer.Exit(stop.status) from None

@@ -37,7 +37,7 @@ class Screen:
         self._indented(table)
         self._console.print()
 
-    def follow(self, reports: Iterable[Report], steps: int) -> list[Report]:
+    def follow(self, reports: Iterable[Report], steps: int) -> None:
         """Run the training under a progress bar or, where none can be drawn, print every tenth of it."""
         live = self._console.is_interactive
         bar = Progress(
@@ -50,18 +50,15 @@ class Screen:
             disable=not live,
             refresh_per_second=4,  # drawing takes time from the training
         )
-        seen = []
         with bar:
             task = bar.add_task("compiling kernels, once per machine", total=steps)
             for report in reports:
-                seen.append(report)
                 bar.update(task, completed=report.updates, description=f"loss {report.loss:.2f}")
                 milestone = report.updates in (1, steps) or report.updates % max(steps // 10, 1) == 0
                 if not report.applied or (milestone and not live):
                     self._console.print(f"  {report}", soft_wrap=True)
         if not live:
             self._console.print()
-        return seen
 
     def losses(self, reports: Sequence[Report], seconds: float) -> None:
         applied = [report for report in reports if report.applied]

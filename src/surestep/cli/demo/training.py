@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -23,9 +23,17 @@ def make_stepper(model: ByteTransformer, *, steps: int, precision: str, accumula
 
 
 def train(
-    model: ByteTransformer, stepper: surestep.Stepper, corpus: Corpus, steps: int, start: int = 0
+    model: ByteTransformer,
+    stepper: surestep.Stepper,
+    corpus: Corpus,
+    steps: int,
+    start: int = 0,
+    between: Callable[[int], None] = lambda n: None,
 ) -> Iterator[surestep.Report]:
-    """Train from micro-batch `start` until `steps` updates are applied. A skipped one is reported too."""
+    """Train from micro-batch `start` until `steps` updates are applied. A skipped one is reported too.
+
+    `between` gets the number of the next micro-batch. That is the place to save, even in an open window.
+    """
     n = start
     while stepper.updates < steps:
         batch = corpus.batch(n)
@@ -35,3 +43,4 @@ def train(
         if report := stepper.step(loss, weight=batch.tokens):
             yield report
         n += 1
+        between(n)

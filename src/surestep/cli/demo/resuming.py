@@ -1,0 +1,100 @@
+"""`--checkpoint`: stop on a signal, after any micro-batch, and go on from there."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import surestep
+from surestep.checkpoint import archive
+from surestep.checkpoint.state import about
+from surestep.cli.demo.data import Corpus
+from surestep.cli.demo.model import ByteTransformer
+from surestep.cli.demo.training import train
+
+
+class CannotSave(ValueError):
+    pass
+
+
+class Stopped(Exception):
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.status = 128 + signal_number  # as a shell reports a signal
+
+
+class Journey:
+    """A run, over however many processes it takes. With no `path` it is never saved."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        extra = _extra(path) if path and path.exists() else {}
+        self.options: dict[str, Any] = extra.get("options", {})
+        self.position: int = extra.get("position", 0)  # the next micro-batch
+        self.seconds: float = extra.get("seconds", 0.0)
+        self.reports = [surestep.Report(fields.copy) for fields in extra.get("reports", [])]
+
+    def begin(self, stepper: surestep.Stepper, options: dict[str, Any]) -> str:
+        """Load the checkpoint, if there is one. Returns the options that it had other values for."""
+        before, self.options = self.options, options
+        if self._path and before:
+            surestep.load(self._path, stepper)
+        else:
+            self._save(stepper)  # a path that cannot be written must not come to light at the end
+        return " ".join(f"--{key} {value}" for key, value in before.items() if value != options.get(key))
+
+    def train(
+        self, model: ByteTransformer, stepper: surestep.Stepper, corpus: Corpus, steps: int
+    ) -> Iterator[surestep.Report]:
+        start = time.perf_counter() - self.seconds
+
+        def between(position: int) -> None:
+            self.position, self.seconds = position, time.perf_counter() - start
+            if signals:
+                self._save(stepper)
+                raise Stopped(
+                    f"saved {self._path} after update {stepper.updates}; run the same command to go on",
+                    signals[0],
+                )
+
+        with _noting((signal.SIGINT, signal.SIGTERM) if self._path else ()) as signals:
+            for report in train(model, stepper, corpus, steps, self.position, between):
+                self.reports.append(report)
+                yield report
+            self._save(stepper)
+
+    def _save(self, stepper: surestep.Stepper) -> None:
+        if self._path is None:
+            return
+        reports = [report.as_dict() for report in self.reports]  # for the loss curve
+        extra = {"options": self.options, "position": self.position, "seconds": self.seconds}
+        try:
+            surestep.save(self._path, stepper, {**extra, "reports": reports})
+        except OSError as error:
+            raise CannotSave(f"--checkpoint {self._path}: {error.strerror or error}") from None
+
+
+def _extra(path: Path) -> dict[str, Any]:
+    """What the demo keeps in a checkpoint. It is needed to build the stepper, so before `surestep.load`."""
+    try:
+        with about(f"--checkpoint {path}"):
+            extra = archive.read(path)["extra"]
+    except OSError as error:
+        raise ValueError(f"--checkpoint {path}: {error.strerror or error}; give the name of a file") from None
+    if not (isinstance(extra, dict) and extra.keys() >= {"options", "position", "seconds", "reports"}):
+        raise ValueError(f"--checkpoint {path}: the demo did not save this one; give another path")
+    return extra
+
+
+@contextmanager
+def _noting(numbers: tuple[signal.Signals, ...]) -> Iterator[list[int]]:
+    """A handler may run in the middle of an update, so it only takes a note for the loop."""
+    noted: list[int] = []
+    with ExitStack() as stack:
+        for number in numbers:
+            stack.callback(signal.signal, number, signal.signal(number, lambda got, _: noted.append(got)))
+        yield noted
