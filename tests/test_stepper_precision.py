@@ -239,3 +239,20 @@ def test_float64_and_complex_parameters_train_as_they_are(backend):
     for weight in 1, 1000:
         stepper.step(model.w.sum() * (1 + 2**-40) + model.z.imag.sum(), weight)
     assert (model.w.item(), model.z.item()) == (approx(-1 - 2**-40, rel=1e-15, abs=0), approx(-1j))
+
+
+def test_a_weight_that_fp16_cannot_hold_is_refused_before_the_cast():
+    model = Point(small=1, large=1e5)
+    with pytest.raises(ValueError, match=r"^large: .*keep_fp32"):
+        descend(model, precision="fp16-true")
+    assert model.small.dtype == torch.float32
+    descend(model, precision="fp16-true", keep_fp32=["large"])
+    assert (model.small.dtype, model.large.item()) == (torch.float16, 1e5)
+
+
+def test_widening_again_takes_the_masters_of_a_foreign_optimizer_given_bare():
+    model = Point(w=1 + 2**-12)
+    optimizer = torch.optim.SGD(model.parameters())
+    surestep.cast(model, optimizer, "bf16-true")
+    assert surestep.cast(model, optimizer, "fp32") is optimizer
+    assert model.w.item() == 1 + 2**-12

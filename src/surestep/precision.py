@@ -16,7 +16,7 @@ from surestep.distributed import replicators
 from surestep.errors import listing
 from surestep.kernels.records import HALF
 from surestep.kernels.reference import healed
-from surestep.names import owners, state_names
+from surestep.names import owners, parameter_names, state_names
 from surestep.optim.base import Keeper, laid_out_like, optimizer_list, parameters
 from surestep.optim.masters import MasterWeights, widen_state
 from surestep.torch_private import RunningNorm, own_buffers
@@ -101,8 +101,9 @@ def cast(
             f"precision={precision!r}: DistributedDataParallel has already fixed the parameters' dtypes; "
             f"call `optimizer = surestep.cast(model, optimizer, {precision!r})` before wrapping the model"
         )
+    _refuse_overflow(model, changes)
     optimizers = [with_masters(each, changes) for each in optimizers]
-    keepers = _keepers(optimizers)
+    keepers = _keepers([with_masters(each, {}) for each in optimizers])  # also one that is leaving half
     for param, dtype in changes.items():
         keeper = keepers.get(param)
         value = _full_value(param, keeper)
@@ -147,6 +148,16 @@ def _changes(model: nn.Module, precision: Precision, keep_fp32: Sequence[str]) -
         if dtype is not None and param.dtype in (*HALF, torch.float32, torch.float64):
             changes[param] = torch.float32 if param in kept else dtype
     return {param: dtype for param, dtype in changes.items() if dtype != param.dtype}
+
+
+def _refuse_overflow(model: nn.Module, changes: Mapping[Tensor, torch.dtype]) -> None:
+    narrowed = [param for param, dtype in changes.items() if dtype == torch.float16 and not param.is_meta]
+    if large := [param for param in narrowed if (param.detach().half().isinf() & param.isfinite()).any()]:
+        names = parameter_names(model)
+        raise ValueError(
+            f"{listing([names[param] for param in large])}: values beyond 65504 would be infinite in fp16; "
+            "name them in keep_fp32, or use bf16"
+        )
 
 
 def _meets_buffers(module: nn.Module, param: Tensor) -> bool:
