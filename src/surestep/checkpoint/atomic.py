@@ -28,6 +28,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".surestep-{zlib.crc32(os.fsencode(path.name)):08x}-"
     _sweep(path.parent, prefix)  # first, since the disk may be full of them
+    _uncache(path)
     draft = path.with_name(f"{prefix}{secrets.token_hex(4)}.tmp")
     try:
         with open(draft, "xb") as file:
@@ -48,6 +49,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _uncache(path: Path) -> None:
+    """Free the memory that caches the old file, as overwriting it would. Fresh pages can triple the time."""
+    if sys.platform == "linux":
+        with suppress(OSError), open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _lock(file: BinaryIO) -> bool:
