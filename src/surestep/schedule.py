@@ -63,8 +63,7 @@ class Schedule:
                 )
 
     def rates(self) -> list[float | Tensor | None]:
-        rates = [group.get("lr") for optimizer in self._optimizers for group in optimizer.param_groups]
-        return [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
+        return [group.get("lr") for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def kinds(self) -> list[str]:
         return [type(scheduler).__name__ for scheduler in self.schedulers]

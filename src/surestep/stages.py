@@ -14,10 +14,11 @@ from torch.optim import Optimizer
 from surestep.distributed import refuse_shards
 from surestep.errors import positive
 from surestep.kernels.backend import Backend, Partials
-from surestep.kernels.choice import REFERENCE, shapes
+from surestep.kernels.choice import REFERENCE, backend_for, shapes
 from surestep.kernels.records import GRADIENT, HALF, Clip, Decision, Reason
 from surestep.kernels.reference import FP32_MAX, scale_
 from surestep.kernels.table import Table
+from surestep.kernels.transfer import fetch
 from surestep.optim.base import Keeper, Order, parameters
 from surestep.optim.fused import Fused
 from surestep.optim.masters import MasterWeights
@@ -53,7 +54,7 @@ def gather(optimizers: Sequence[Optimizer], held: Held) -> list[Source]:
     for optimizer in optimizers:
         if isinstance(optimizer, Fused):
             prepared = optimizer._prepare(held)
-            columns = [Table(table.shape, table.columns[:1]) for table, _ in prepared.tables]
+            columns = [table.first_column() for table, _ in prepared.tables]
             sources.append(Source(optimizer, held, prepared.present, columns, prepared))
         else:
             found = gradients_of(parameters(optimizer), held)
@@ -73,7 +74,7 @@ class Measurement(NamedTuple):
     decider: Backend
 
     def culprits(self, decision: Decision) -> list[int]:
-        """The parameters whose gradient is not finite, as held or once unscaled. This waits.
+        """For a decision that was read: the parameters whose gradient is not finite, held or unscaled.
 
         They are counted through all the optimizers.
         """
@@ -84,7 +85,7 @@ class Measurement(NamedTuple):
         positions: set[int] = set()
         for source, members, (sums, owners) in self.tables:
             with np.errstate(all="ignore"):
-                norms = sums.numpy(force=True)[:, 0] ** root
+                norms = fetch(sums)[:, 0] ** root
                 bad = ~np.isfinite(norms) | (norms * growth > FP32_MAX)
             places = sum(map(len, self.present[:source])) + np.flatnonzero(self.present[source])
             positions.update(places[members][owners[bad]].tolist())
@@ -94,6 +95,8 @@ class Measurement(NamedTuple):
 def measure(sources: Sequence[Source], factor: float | Tensor, clip: Clip) -> Measurement:
     """Read the gradients once. Times `factor` they are the true gradients."""
     tables, decider = [], REFERENCE
+    if isinstance(factor, Tensor) and not any(source.columns for source in sources):
+        decider = backend_for(factor.device)  # nothing to measure is no reason to wait
     for number, source in enumerate(sources):
         for table in source.columns:
             backend = table.shape.backend

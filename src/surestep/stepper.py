@@ -21,7 +21,7 @@ from surestep.errors import count
 from surestep.guard import findings
 from surestep.hooks import GradientHook, GradientHooks
 from surestep.kernels.records import Decision, Reason
-from surestep.kernels.transfer import Readback
+from surestep.kernels.transfer import Readback, refuse_capture
 from surestep.loss_scale import LossScale, Scaler
 from surestep.optim.base import optimizer_list
 from surestep.penalty import scaled_grad
@@ -248,14 +248,13 @@ class Stepper:
         return sources, measurement, decision
 
     def _report(self, totals: Totals, measurement: stages.Measurement, decision: Tensor) -> Report:
-        numbers = torch.stack([totals.loss, totals.weight, self._scaler.scale])
-        copy = Readback(torch.cat([numbers.to(decision.device), decision]))
-        names, rates, updates = self._roster.names, self._progress.schedule.rates(), self._progress.updates
-        micro_batches = self._window.micro_batches
+        rates = [math.nan if rate is None else rate for rate in self._progress.schedule.rates()]
+        copy = Readback(decision, totals.loss, totals.weight, self._scaler.scale, *rates)
+        names, updates, micro_batches = self._roster.names, self._progress.updates, self._window.micro_batches
 
         def read() -> dict[str, Any]:
-            loss, weight, scale, *rest = copy.wait()
-            verdict = Decision(*rest)
+            numbers, fields = copy.wait(), len(Decision._fields)
+            verdict, (loss, weight, scale, *lr) = Decision(*numbers[:fields]), numbers[fields:]
             return findings(verdict, measurement, lambda: names) | {
                 "updates": updates + (not verdict.reason),
                 "reason": Reason(int(verdict.reason)).name.lower() if verdict.reason else None,
@@ -263,7 +262,7 @@ class Stepper:
                 "weight": weight,
                 "micro_batches": micro_batches,
                 "loss_scale": scale,
-                "lr": [math.nan if rate is None else float(rate) for rate in rates],
+                "lr": lr,
                 "replays": 0,
             }
 
@@ -312,6 +311,7 @@ class Stepper:
     def _working(self) -> Iterator[None]:
         """For the time of a backward pass or an update. If that fails, the window is dropped."""
         self._refuse_reentry()
+        refuse_capture()
         self._updating = True
         try:
             with self._without_autocast():

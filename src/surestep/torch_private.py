@@ -5,7 +5,7 @@ The `torch._foreach_*` operations are not listed: they are documented, despite t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -28,6 +28,19 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 def eager(function: Function) -> Function:
     """`torch.compiler.disable`, without importing the compiler until the first call."""
     return cast(Function, torch._disable_dynamo(function))
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """A quick test that as many tensors are like these dense ones in class, dtype, device, shape and strides.
+
+    It holds none of them, and may say no in error. None if this torch has no such test.
+    """
+    try:
+        guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+        check = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (AttributeError, TypeError):
+        return None
+    return cast(Callable[..., bool], check)
 
 
 def registries(module: nn.Module) -> tuple[Mapping[str, Any], ...]:
@@ -82,3 +95,85 @@ def load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[Hooks, Hook
         optimizer._optimizer_load_state_dict_post_hooks,
     )
     return list(before.values()), list(after.values())
+
+
+# The plain tensor inside a DTensor. Unlike `to_local()`, it is the same object each time, and costs nothing.
+local_shard: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
+
+
+def shard_like(sharded: Any, part: Tensor) -> Tensor:
+    """A DTensor around `part`, cut as `sharded` is. `from_local` would move it to the mesh's device."""
+    spec = sharded._spec
+    spec = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=part.dtype))
+    return cast(Tensor, type(sharded)(part, spec, requires_grad=False))
+
+
+def synced_in_full(wrapper: nn.parallel.DistributedDataParallel) -> bool:
+    """False if the last backward pass gave DDP some of the gradients that it waits for, but not all."""
+    try:
+        wrapper._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def has_comm_hook(wrapper: nn.parallel.DistributedDataParallel) -> bool:
+    """Whether the user has registered one, of Python's or built in."""
+    return bool(wrapper._get_ddp_logging_data().get("comm_hook"))
+
+
+def hook_reducer(wrapper: nn.parallel.DistributedDataParallel, hook: Callable[..., Any]) -> None:
+    """`register_comm_hook`, but leaving nothing on the wrapper to follow it into copies and pickles."""
+    torch.distributed._register_comm_hook(wrapper.reducer, None, hook)
+
+
+def reducer_parameters(wrapper: nn.parallel.DistributedDataParallel) -> list[Tensor]:
+    """Those that were trainable when the model was wrapped. DDP never learns of any others."""
+    return [p for bucket in wrapper.reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()]
+
+
+def reducer_clock(wrapper: nn.parallel.DistributedDataParallel) -> list[int]:
+    """When each gradient last reached DDP, in nanoseconds. It stands still in a pass that is not synced."""
+    return wrapper.reducer.get_backward_stats()
+
+
+def must_sync(wrapper: nn.parallel.DistributedDataParallel) -> bool:
+    """A static graph is recorded by its first backward pass, which fails under `no_sync`."""
+    return bool(wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued)
+
+
+class ShardGroup:
+    """The parameters that FSDP2 gathers and reduces together."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.mesh = group.mesh_info.mesh
+        self.dtypes = {group.mp_policy.param_dtype, group.mp_policy.reduce_dtype}
+
+    def sharded(self) -> list[Tensor]:
+        return [param.sharded_param for param in self._group.fsdp_params]
+
+    def unsharded(self) -> list[Tensor]:
+        """What autograd sees in their place, from the first forward pass on."""
+        return [p._unsharded_param for p in self._group.fsdp_params if hasattr(p, "_unsharded_param")]
+
+    def at_rest(self) -> bool:
+        return bool(self._group.is_sharded)
+
+    def averages(self) -> bool:
+        """Whether the next backward pass will leave the mean over the ranks in `.grad`."""
+        group = self._group
+        plain = group.gradient_divide_factor in (None, self.mesh.size())
+        return bool(group.reduce_grads and group.all_reduce_grads and plain)
+
+
+def shard_groups(module: Any) -> list[ShardGroup]:
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [ShardGroup(group) for group in groups if group is not None]
+
+
+def reset_sharding(module: Any) -> None:
+    """Make FSDP2 forget a pass that stopped half-way, in the releases of torch that can."""
+    if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+        module.reset_iter_state()
