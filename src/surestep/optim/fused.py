@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from surestep import shards
 from surestep.kernels.records import WEIGHT, Decision
 from surestep.optim.base import MASTER, Keeper, Order, check_shape, laid_out_like, parameters, saved_entries
 from surestep.optim.plan import Plan, Prepared, State
@@ -126,7 +127,8 @@ class Fused(Keeper):
 
         def export(_: Any, packed: dict[str, Any]) -> None:
             entries = ((key, self._exported(state)) for key, state in packed["state"].items())
-            packed["state"] = {key: entry for key, entry in entries if entry}
+            params = parameters(self)
+            packed["state"] = {key: shards.exported(params[key], entry) for key, entry in entries if entry}
 
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
@@ -173,7 +175,8 @@ class Fused(Keeper):
             entries = list(saved_entries(self, packed))
             groups = list(map(self._imported_group, self.param_groups, packed["param_groups"]))
             for name, param, number, saved in entries:
-                states[param] = self._imported(name, param, groups[number], saved)
+                saved = shards.imported(param, saved)
+                states[param] = self._imported(name, shards.local(param), groups[number], saved)
             return {"state": {}, "param_groups": groups}
 
         with (

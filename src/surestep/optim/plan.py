@@ -22,6 +22,7 @@ from surestep.kernels.table import Integers, Shape, Table, address_of, addresses
 from surestep.kernels.transfer import refuse_capture
 from surestep.names import group_names
 from surestep.optim.base import MASTER, laid_out_like
+from surestep.shards import local_pairs
 
 State = dict[str, Any]
 
@@ -49,14 +50,14 @@ class _Part(NamedTuple):
         pick = self.shape.pick
         if self.known is not None:  # a kernel needs no more of the state than its addresses
             columns, known = (
-                [pick(gradients), None, pick(params), *repeat(None, len(self.keys))],
+                [pick(gradients), None, None, pick(params), *repeat(None, len(self.keys))],
                 self.known.copy(),
             )
             known[:, GRADIENT] = addresses(pick(gradients))
             return Table(self.shape, columns, self.groups, known)
         own = pick(states)
         step, *rest = (list(map(itemgetter(key), own)) if key else None for key in ("step", *self.keys))
-        return Table(self.shape, [pick(gradients), step, pick(params), *rest], self.groups)
+        return Table(self.shape, [pick(gradients), step, None, pick(params), *rest], self.groups)
 
 
 class Plan:
@@ -74,6 +75,7 @@ class Plan:
             params, found = list(compress(params, present)), list(compress(found, present))
         gradients = cast(list[Tensor], found)
         states = list(map(optimizer.state.__getitem__, params))
+        params, gradients = local_pairs(params, gradients)
         outside = [forced(), storage, present, geometry(gradients), geometry(params), _whereabouts(params)]
         if self._signature != [outside, _state_signature(states)]:
             self._signature = []
