@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo bench test quick lint
+.PHONY: demo bench test interpreted gpu quick lint
 
 demo: $(VENV)/.installed
 	$(BIN)/surestep demo
@@ -10,8 +10,16 @@ demo: $(VENV)/.installed
 bench: $(VENV)/.installed
 	$(BIN)/surestep bench
 
-test: lint
+test: lint interpreted
 	$(BIN)/pytest -q
+
+# Every test of a back end, on the GPU kernels under Triton's interpreter.
+interpreted: $(VENV)/.installed-test
+	TRITON_INTERPRET=1 SURESTEP_BACKEND=gpu $(BIN)/pytest -q -m backend
+
+# On a machine with a GPU. It installs nothing, and uses $(PYTHON) as it is.
+gpu:
+	$(PYTHON) scripts/check_gpu.py
 
 quick: $(VENV)/.installed-test
 	$(BIN)/pytest -q -m "not slow"

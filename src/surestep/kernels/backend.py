@@ -44,7 +44,10 @@ class Backend(Protocol):
         """Combine partial sums into a `Decision`. A `veto` other than 0 is a `Reason` to skip anyway."""
 
     def apply(self, table: Table, layout: Layout, rows: Sequence[Sequence[float]], decision: Tensor) -> None:
-        """Count a step and update the table, unless the decision is to skip. Tags index `rows`."""
+        """Count a step and update the table, unless the decision is to skip. Tags index `rows`.
+
+        A coefficient may be a one-element tensor. Here and in `restore`, the decision may be on any device.
+        """
 
     def add(self, table: Table, factor: float | Tensor) -> None:
         """Add `factor` times a column of gradients into a column of sums, or overwrite those tagged 1.

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import json
-import platform
 from collections.abc import Iterable, Mapping
-from functools import partial
+from importlib.util import find_spec
 from itertools import product
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 import surestep
-from surestep.cli.bench.contenders import CONTENDERS, RULES, ours
+from surestep.cli.bench.cases import DTYPES, hardware, time_case, usual_models
+from surestep.cli.bench.contenders import RULES
+from surestep.cli.bench.host import TENSORS, host_time
 from surestep.cli.bench.models import MODELS
-from surestep.cli.bench.timing import race, tensors
-from surestep.kernels.records import PLAIN
 
-DTYPES = {name: dtype for dtype, name in PLAIN.items()}
-_CPU_MODELS = "mobilenet", "resnet50", "gpt2"
-_GPU_MODELS = "resnet50", "gpt2", "llama", "lora"
+_STYLE: dict[str, Any] = {
+    "caption_justify": "left",
+    "box": box.SIMPLE_HEAD,
+    "pad_edge": False,
+    "collapse_padding": True,
+}
 
 
 def _choices(known: Iterable[str]) -> Any:
@@ -40,22 +41,31 @@ def bench(
     groups: Annotated[
         bool, typer.Option("--groups", help="Also time ours with a group per parameter.")
     ] = False,
+    host: Annotated[
+        bool, typer.Option("--host", help="Time only the host's part of an update on a GPU. Needs no GPU.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Time unscale + check + clip + update against the memory floor and stock torch."""
-    where = _device(device)
-    cases = product(
+    rules, dtypes = (
         _chosen("--optimizer", optimizer or ["adamw"], RULES),
-        _chosen("--model", model or (_CPU_MODELS if where.type == "cpu" else _GPU_MODELS), MODELS),
         _chosen("--dtype", dtype or DTYPES, DTYPES),
     )
+    if host:
+        if model or groups or device != "cpu":
+            raise typer.BadParameter("it takes no --model, --groups or --device", param_hint="--host")
+        _bench_host(product(rules, dtypes), rounds, as_json)
+        return
+    where = _device(device)
+    models = _chosen("--model", model or usual_models(where), MODELS)
+    cases = product(rules, models, dtypes)
     results = []
     with Console(stderr=True, quiet=as_json).status("", refresh_per_second=0.01) as status:
         for case in cases:
             status.update(f"timing {' '.join(case)}")
-            results.append(_time(*case, where, rounds, groups))
+            results.append(time_case(*case, where, rounds, groups))
     machine = {
-        "hardware": _hardware(where),
+        "hardware": hardware(where),
         "backend": surestep.backend(where),
         "torch": str(torch.__version__),
         "rounds": rounds,
@@ -64,6 +74,29 @@ def bench(
         typer.echo(json.dumps({**machine, "results": results}, indent=2))
     else:
         Console().print(_table(machine, results))
+
+
+def _bench_host(cases: Iterable[tuple[str, str]], rounds: int, as_json: bool) -> None:
+    if not find_spec("triton"):
+        raise typer.BadParameter("the gpu back end needs Triton, which is missing", param_hint="--host")
+    results = {f"{rule} {dtype}": host_time(RULES[rule], DTYPES[dtype], rounds) for rule, dtype in cases}
+    machine = hardware(torch.device("cpu"))
+    if as_json:
+        typer.echo(
+            json.dumps({"hardware": machine, "torch": str(torch.__version__), "us": results}, indent=2)
+        )
+        return
+    table = Table(
+        "case",
+        *(Column(name, justify="right") for name in next(iter(results.values()))),
+        title=f"{machine}; torch {torch.__version__}",
+        caption="Median microseconds of a guarded step on the gpu back end, with its launches stubbed out. "
+        f"per tensor: the slope from 1 to {TENSORS}. floor: reading two addresses and one layout.",
+        **_STYLE,
+    )
+    for case, times in results.items():
+        table.add_row(case, *(f"{us:.2f}" if us < 10 else f"{us:.0f}" for us in times.values()))
+    Console().print(table)
 
 
 def _chosen(option: str, names: Iterable[str], known: Mapping[str, object]) -> list[str]:
@@ -81,42 +114,13 @@ def _device(name: str) -> torch.device:
         raise typer.BadParameter(f"{name!r} is not available here", param_hint="--device") from error
 
 
-def _time(
-    rule: str, model: str, dtype: str, device: torch.device, rounds: int, groups: bool
-) -> dict[str, Any]:
-    weights, gradients = tensors(MODELS[model](), DTYPES[dtype], device)
-    makers = CONTENDERS | ({"grouped": partial(ours, groups=True)} if groups else {})
-    contenders = {name: make(weights, RULES[rule]) for name, make in makers.items()}
-    del weights
-    return {
-        "optimizer": rule,
-        "model": model,
-        "dtype": dtype,
-        "tensors": len(gradients),
-        "parameters": sum(gradient.numel() for gradient in gradients),
-        "ms": race(contenders, gradients, rounds),
-    }
-
-
-def _hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    named = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(named, platform.machine())}, {torch.get_num_threads()} threads"
-
-
 def _table(machine: dict[str, Any], results: list[dict[str, Any]]) -> Table:
     others = [name for name in results[0]["ms"] if name != "surestep"]
     table = Table(
         title=f"{machine['hardware']}; torch {machine['torch']}; {machine['backend']} back end",
         caption="Median ms, and how many times surestep's that is. floor: one pass over as many bytes. "
         "tuned: torch's fused optimizer with the clip in its scale. usual: GradScaler and clip_grad_norm_.",
-        caption_justify="left",
-        box=box.SIMPLE_HEAD,
-        pad_edge=False,
-        collapse_padding=True,
+        **_STYLE,
     )
     table.add_column("case")
     for name in "surestep", *others:

@@ -1,0 +1,67 @@
+"""The cases of the benchmark, and the machine that runs them. Nothing here needs the command line."""
+
+from __future__ import annotations
+
+import gc
+import math
+import platform
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from surestep.cli.bench.contenders import CONTENDERS, RULES, ours
+from surestep.cli.bench.models import MODELS
+from surestep.cli.bench.timing import race, tensors
+from surestep.kernels.records import PLAIN
+
+DTYPES = {name: dtype for dtype, name in PLAIN.items()}
+_CPU_MODELS = "mobilenet", "resnet50", "gpt2"
+_GPU_MODELS = "resnet50", "gpt2", "llama", "lora"
+
+
+# Bytes of a GPU's memory for each parameter: for all contenders at once, and for the hungriest alone.
+_TOGETHER, _ALONE = 100, 32
+
+
+def _fits(model: str, device: torch.device, each: int) -> bool:
+    if device.type != "cuda":
+        return True
+    torch.cuda.empty_cache()
+    return each * sum(map(math.prod, MODELS[model]())) < torch.cuda.mem_get_info(device)[0]
+
+
+def usual_models(device: torch.device) -> list[str]:
+    return [
+        name for name in (_CPU_MODELS if device.type == "cpu" else _GPU_MODELS) if _fits(name, device, _ALONE)
+    ]
+
+
+def time_case(
+    rule: str, model: str, dtype: str, device: torch.device, rounds: int, groups: bool = False
+) -> dict[str, Any]:
+    makers = CONTENDERS | ({"grouped": partial(ours, groups=True)} if groups else {})
+    heats = [list(makers)] if _fits(model, device, _TOGETHER) else [[name] for name in makers]
+    weights, gradients = tensors(MODELS[model](), DTYPES[dtype], device)
+    ms: dict[str, float] = {}
+    for heat in heats:
+        ms |= race({name: makers[name](weights, RULES[rule]) for name in heat}, gradients, rounds)
+        gc.collect()  # an optimizer may be part of a cycle
+    return {
+        "optimizer": rule,
+        "model": model,
+        "dtype": dtype,
+        "tensors": len(gradients),
+        "parameters": sum(gradient.numel() for gradient in gradients),
+        "ms": ms,
+    }
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    named = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{next(named, platform.machine())}, {torch.get_num_threads()} threads"
