@@ -270,7 +270,7 @@ def first_group(state):
 
 FAULTS = {
     "upgrade surestep": lambda state: state.update(format=2),
-    "moments='int8'": lambda state: first_group(state)["storage"].update(moments="int8"),
+    "moments='int4'": lambda state: first_group(state)["storage"].update(moments="int4"),
     "not made by surestep.Stepper": lambda state: state.pop("kind"),
     "damaged at updates": lambda state: state.pop("updates"),
     "damaged at loss_scale.scale": lambda state: state["loss_scale"].update(scale=math.nan),

@@ -15,6 +15,15 @@ HALF = (torch.float16, torch.bfloat16)
 PLAIN = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
+# What the back ends must agree on, and checkpoints depend on. `formats.py` defines how each is used.
+SCALED = 16  # elements in a block, which share one scale and one hash
+RANGE = (31, 15)  # binades below the largest value of a block, for unsigned and for signed codes
+LARGEST_CODED = 0x7F700000  # the bits at which an 8-bit moment saturates
+MIX = (0x85EBCA6B, 0xC2B2AE35)  # the multipliers of MurmurHash3's finalizer
+STRIDE = 0x9E3779BA  # even, and near 2**32 over the golden ratio: it spreads one hash over a block
+STOCHASTIC = frozenset({"bf16_stochastic", "int8", "uint8"})  # the formats that round with noise
+
+
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which values of `dtype` are summed and updated."""
     return torch.float32 if dtype in HALF else dtype
@@ -28,9 +37,15 @@ class Layout(NamedTuple):
     weight: str
     moments: tuple[str, ...]
 
+    @property
+    def stochastic(self) -> bool:
+        """Whether its tables have a column of seeds."""
+        return not STOCHASTIC.isdisjoint((self.weight, *self.moments))
 
-# The columns of a table to apply. A format takes two: its values, and what else it needs (a master).
-GRADIENT, STEP, WEIGHT, MOMENTS = 0, 1, 2, 4
+
+# The columns of a table to apply. A format takes two: its values, and what else it needs (a master, a
+# residue or scales).
+GRADIENT, STEP, SEED, WEIGHT, MOMENTS = 0, 1, 2, 3, 5
 
 
 class AdamRow(NamedTuple):

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from surestep.kernels.backend import Partials
+from surestep.kernels.formats import healed as healed
+from surestep.kernels.formats import load, noise_for, store
 from surestep.kernels.records import (
     GRADIENT,
-    MOMENTS,
+    SEED,
     STEP,
     WEIGHT,
     AdamRow,
@@ -69,11 +71,6 @@ RULES: dict[str, Callable[[Tensors, Tensors, list[Tensors], Sequence[float], flo
     "adam": adam,
     "sgd": sgd,
 }
-
-
-def healed(master: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """The full value of a half weight. One that its master no longer rounds to was written, and wins."""
-    return torch.where(master.to(weight.dtype) == weight, master, weight.to(master.dtype), out=out)
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -136,25 +133,34 @@ def _update(
     def pick(column: int) -> Tensors:
         return [table.column(column)[index] for index in batch]
 
+    def stored(column: int) -> list[tuple[Tensor, Tensor | None]]:
+        extras = table.columns[column + 1]
+        return [(table.column(column)[index], extras[index] if extras else None) for index in batch]
+
     _, sign, l2, decay = row[:4]  # every rule's row starts with lr and these
-    weights = values = pick(WEIGHT)
-    if table.columns[WEIGHT + 1] is not None:
-        values = [healed(master, w, out=master) for master, w in zip(pick(WEIGHT + 1), weights, strict=True)]
-    moments = [list(map(_real, pick(MOMENTS + 2 * k))) for k in range(len(layout.moments))]
+    formats = layout.weight, *layout.moments
+    operands = [stored(WEIGHT + 2 * k) for k in range(len(formats))]
+    loaded = [[load(name, *pair) for pair in pairs] for name, pairs in zip(formats, operands, strict=True)]
+    w, *moments = (list(map(_real, values)) for values in loaded)
 
     gradients = [widened(gradient, copy=True) for gradient in pick(GRADIENT)]
     scale_(gradients, sign * by.multiplier, by.limit)
     if moments or l2:
         gradients = [gradient.to_dense() for gradient in gradients]
-    w, g = list(map(_real, values)), list(map(_real, gradients))
+    g = list(map(_real, gradients))
     if l2:
         torch._foreach_add_(g, w, alpha=l2)
     if decay:
         torch._foreach_mul_(w, 1 - row[0] * decay)
     RULES[layout.rule](w, g, moments, row, step)
 
-    if values is not weights:
-        torch._foreach_copy_(weights, values)
+    for at, index in enumerate(batch):
+        noises: list[Tensor | None] = [None] * len(formats)
+        if layout.stochastic:  # the moments share the top bits, and the weight takes the others
+            noise = noise_for(*(table.column(column)[index] for column in (WEIGHT, SEED, STEP)))
+            noises = [noise << 16, *[noise] * len(moments)]
+        for name, values, pairs, own in zip(formats, loaded, operands, noises, strict=True):
+            store(name, values[at], *pairs[at], own)
 
 
 class Reference:

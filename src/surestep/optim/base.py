@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 
 from surestep.errors import listing
 from surestep.kernels.choice import same_order
-from surestep.kernels.records import wide
+from surestep.kernels.formats import healed
+from surestep.kernels.records import HALF, wide
 from surestep.names import group_names
 from surestep.sums import Held
 from surestep.torch_private import eager
@@ -61,11 +62,19 @@ class Keeper(Optimizer):
         raise NotImplementedError
 
     def _master(self, param: Tensor) -> Tensor | None:
-        """The master as it is stored, which is stale wherever the weight has been written since."""
+        """The master in fp32, which is stale wherever the weight has been written since."""
         raise NotImplementedError
 
     def _set_master(self, param: Tensor, master: Tensor | None) -> None:
         raise NotImplementedError
+
+    def _value(self, param: Tensor) -> Tensor:
+        """What the next update starts from: the master, but for the elements that have been written since."""
+        weight, master = param.detach(), self._master(param) if param.dtype in HALF else None
+        return weight if master is None else healed(laid_out_like(param, master.detach()), weight)
+
+    def _admit(self, name: str, param: Tensor, dtype: torch.dtype) -> None:
+        """Raise if the parameter could not be trained after a cast to `dtype`."""
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:

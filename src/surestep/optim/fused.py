@@ -12,13 +12,15 @@ from torch import Tensor
 
 from surestep import shards
 from surestep.kernels.records import WEIGHT, Decision
-from surestep.optim.base import MASTER, Keeper, Order, check_shape, laid_out_like, parameters, saved_entries
-from surestep.optim.plan import Plan, Prepared, State
+from surestep.names import group_names
+from surestep.optim import storage
+from surestep.optim.base import MASTER, Keeper, Order, check_shape, parameters, saved_entries
+from surestep.optim.plan import Plan, Prepared
+from surestep.optim.storage import RESIDUE, SEED, State
 from surestep.sums import Held, gradients_of
 
 Group = dict[str, Any]
 
-_STORAGE = {"master": ("fp32",), "moments": ("fp32",)}
 _UNGUARDED = torch.tensor(Decision(), dtype=torch.float64, device="cpu")
 
 
@@ -33,20 +35,13 @@ def check_range(name: str, value: Any, below: float = math.inf) -> None:
         raise ValueError(f"{name}={value!r}: must be one number, {bounds}")
 
 
-def _check_storage(group: Group) -> None:
-    for option, values in _STORAGE.items():
-        if group[option] not in values:
-            raise ValueError(
-                f"{option}={group[option]!r}: not available; use {' or '.join(map(repr, values))}"
-            )
-
-
 class Fused(Keeper):
     _rule: ClassVar[str]
     _signature_option: ClassVar[str]  # an option that only the groups of this rule have
     _takes_sparse: ClassVar[bool] = False
     _saves_step: ClassVar[bool] = True  # whether the torch namesake counts steps
     _checked_storage: Sequence[Any] = ()
+    _decodes = True  # whether `state_dict` gives the moments in fp32
 
     def __init__(self, params: Any, defaults: Group) -> None:
         self._check(defaults)
@@ -66,7 +61,7 @@ class Fused(Keeper):
         check_range("weight_decay", group["weight_decay"])
         if group["differentiable"]:
             raise ValueError("differentiable=True: autograd cannot see a fused update; use torch's optimizer")
-        _check_storage(group)
+        storage.check_options(group)
 
     def add_param_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict):
@@ -79,16 +74,28 @@ class Fused(Keeper):
             group["params"] = list(group["params"])
             _refuse_repeats(group, len(self.param_groups))
         super().add_param_group(group)
+        if group["master"] == "split":
+            self._refuse_fp16(group)
+
+    def _refuse_fp16(self, added: Group) -> None:
+        names = group_names(self.param_groups)[-len(added["params"]) :]
+        try:
+            for name, param in zip(names, added["params"], strict=False):
+                if param.requires_grad:
+                    storage.check_fits(name, param.dtype, added["master"], "fp32")
+        except ValueError:
+            self.param_groups.pop()
+            raise
 
     def _prepare(self, held: Held) -> Prepared:
         """The tables of the next update. This makes missing state, and raises before anything has moved."""
         params = parameters(self)
-        storage = [(len(g["params"]), self._moments(g), g["master"], g["moments"]) for g in self.param_groups]
-        if storage != self._checked_storage:  # a group may have been written to since it was added
+        options = [(len(g["params"]), self._moments(g), g["master"], g["moments"]) for g in self.param_groups]
+        if options != self._checked_storage:  # a group may have been written to since it was added
             for group in self.param_groups:
-                _check_storage(group)
-            self._checked_storage = storage
-        return self._plan.tables(self, params, gradients_of(params, held), storage)
+                storage.check_options(group)
+            self._checked_storage = options
+        return self._plan.tables(self, params, gradients_of(params, held), options)
 
     def _update(self, order: Order) -> None:
         self._apply(self._prepare(order.held), _UNGUARDED if order.decision is None else order.decision)
@@ -99,39 +106,67 @@ class Fused(Keeper):
             torch.autograd.graph.increment_version(table.column(WEIGHT))  # it cannot see a kernel's writes
             table.shape.backend.apply(table, layout, rows, decision)
 
+    def _master_option(self, param: Tensor) -> str:
+        options: set[str] = {group["master"] for group in self.param_groups}
+        if len(options) > 1:
+            options = {g["master"] for g in self.param_groups if id(param) in map(id, g["params"])}
+        return options.pop()
+
+    def _admit(self, name: str, param: Tensor, dtype: torch.dtype) -> None:
+        storage.check_fits(name, dtype, self._master_option(param), "fp32")
+
     def _master(self, param: Tensor) -> Tensor | None:
-        master: Tensor | None = self.state.get(param, {}).get(MASTER)
-        return master
+        return storage.master_of(shards.local(param), self.state.get(param, {}))
+
+    def _value(self, param: Tensor) -> Tensor:
+        master = self._master(param) if RESIDUE in self.state.get(param, {}) else None
+        return super()._value(param) if master is None else master  # a split master is never stale
 
     def _set_master(self, param: Tensor, master: Tensor | None) -> None:
+        option = self._master_option(param)
         if master is not None:
-            self.state[param][MASTER] = master
-        elif param in self.state:
-            self.state[param].pop(MASTER, None)
+            self._admit("a parameter", param, param.dtype)
+        if param in self.state or (master is not None and option != "none"):
+            storage.put_master(param, self.state[param], master, option)
 
-    def _exported(self, state: State) -> State:
+    def _exported(self, name: str, param: Tensor, state: State) -> State:
+        entry = {key: value for key, value in state.items() if key != RESIDUE}
+        if (master := storage.master_of(shards.local(param), state, "cpu")) is not None:
+            entry[MASTER] = master
         if "step" not in state:  # not made by an update of ours
-            return {**state}
-        step = float(state["step"])
+            return entry
+        step = float(entry.pop("step"))
         if not step:  # made for an update that was then skipped
-            return {MASTER: state[MASTER]} if MASTER in state else {}
-        entry = {key: value for key, value in state.items() if key != "step"}
-        return (
-            {"step": torch.tensor(step, dtype=torch.float32, device="cpu"), **entry}
-            if self._saves_step
-            else entry
-        )
+            return {} if master is None else {MASTER: master}
+        decodes = self._decodes or shards.is_sharded(param)  # blocks would not survive another world size
+        entry = storage.decoded(name, entry) if decodes else storage.portable(entry)
+        if SEED in entry:
+            entry[SEED] = int(entry[SEED])
+        elif not self._saves_step:
+            return entry
+        return {"step": torch.tensor(step, dtype=torch.float32, device="cpu"), **entry}
 
     def state_dict(self) -> dict[str, Any]:
-        """The state in torch's layout. A half parameter's entry also has its `master`."""
+        """The state in torch's layout. A half parameter's entry also has its `master`.
+
+        What is not stored in fp32 is decoded onto the CPU, one tensor at a time.
+        """
 
         def export(_: Any, packed: dict[str, Any]) -> None:
-            entries = ((key, self._exported(state)) for key, state in packed["state"].items())
-            params = parameters(self)
+            names, params, states = group_names(self.param_groups), parameters(self), packed["state"]
+            entries = ((key, self._exported(names[key], params[key], states[key])) for key in states)
             packed["state"] = {key: shards.exported(params[key], entry) for key, entry in entries if entry}
 
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
+
+    def _stored_state_dict(self) -> dict[str, Any]:
+        """`state_dict`, with the moments as they are stored. `load_state_dict` takes that too."""
+        self._decodes = False
+        try:
+            return self.state_dict()
+        finally:
+            del self._decodes
 
     def _imported_group(self, own: Group, saved: Group) -> Group:
         """Saved options over ours. How the state is stored stays our choice."""
@@ -140,30 +175,36 @@ class Fused(Keeper):
                 f"state_dict: its groups have no {self._signature_option!r}, so it is not the state of "
                 f"{type(self).__name__}; load it into the kind of optimizer that saved it"
             )
-        group = {**own, **saved, **{option: own[option] for option in _STORAGE}}
+        group = {**own, **saved, **{option: own[option] for option in storage.OPTIONS}}
         self._check(group)
         return group
 
-    def _imported(self, name: str, param: Tensor, group: Group, saved: State) -> State:
+    def _imported(self, name: str, param: Tensor, group: Group, saved: State, was_split: bool) -> State:
         saved = {key: value for key, value in saved.items() if value is not None}
         moments = self._moments(group)
         started = not saved.keys().isdisjoint({"step", *moments})
         if self._saves_step and started and not saved.keys() >= {"step", *moments}:
             missing = ", ".join(sorted({"step", *moments} - saved.keys()))
             raise ValueError(f"state_dict: {name} has no {missing}; another kind of optimizer saved it")
-        state = {}
+        storage.check_fits(name, param.dtype, group["master"], group["moments"] if moments else "fp32")
+        dtypes = dict(zip(moments, storage.moment_dtypes(param, len(moments), group["moments"]), strict=True))
+        beside = {key + suffix for key in moments for suffix in (storage.SCALES, storage.ORDER)}
+        state: State = {}
         for key, value in saved.items():
             if key in (MASTER, *moments):
                 check_shape(name, key, value, param)
-                state[key] = laid_out_like(param, value, copy=True)
-            else:
+            if key == MASTER:
+                storage.load_master(param, state, value, was_split, group["master"])
+            elif key in moments:
+                state |= storage.converted(name, param, saved, key, dtypes[key], copy=True)
+            elif key == SEED:
+                state[key] = storage.counter(param, int(value), torch.int32)
+            elif key not in beside:
                 state[key] = (
                     value.to(param.device, copy=True) if isinstance(value, Tensor) else deepcopy(value)
                 )
         if started:  # SGD needs to know only that the first step is behind it
-            state["step"] = torch.full(
-                (), float(saved.get("step", 1)), dtype=torch.float32, device=param.device
-            )
+            state["step"] = storage.counter(param, float(saved.get("step", 1)), torch.float32)
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -176,7 +217,8 @@ class Fused(Keeper):
             groups = list(map(self._imported_group, self.param_groups, packed["param_groups"]))
             for name, param, number, saved in entries:
                 saved = shards.imported(param, saved)
-                states[param] = self._imported(name, shards.local(param), groups[number], saved)
+                was_split = packed["param_groups"][number].get("master") == "split"
+                states[param] = self._imported(name, shards.local(param), groups[number], saved, was_split)
             return {"state": {}, "param_groups": groups}
 
         with (

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from surestep.kernels.formats import healed
 from surestep.kernels.records import HALF
-from surestep.kernels.reference import healed
 from surestep.names import group_names
 from surestep.optim.base import (
     MASTER,

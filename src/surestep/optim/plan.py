@@ -1,12 +1,14 @@
 """From an optimizer's parameters and state to the tables that kernels take.
 
 Sorting tensors into tables costs tens of microseconds for each. Finding out that nothing has changed since
-the last update costs about one, so that is what an update normally does.
+the last update costs about one, so that is what an update normally does. It is most of the host's work, and
+each look at a tensor counts: a gradient or a parameter gets two, and a tensor of the state one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, compress, repeat
 from operator import is_not, itemgetter
 from typing import Any, NamedTuple, cast
@@ -17,14 +19,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep.kernels.choice import PLAIN_TYPES, REFERENCE, fall_back, forced, partition, serving
-from surestep.kernels.records import GRADIENT, HALF, PLAIN, Layout, wide
-from surestep.kernels.table import Integers, Shape, Table, address_of, addresses, bytes_of, geometry
+from surestep.kernels.records import GRADIENT, PLAIN, Layout
+from surestep.kernels.table import Integers, Shape, Table, address_of, addresses, device_of, geometry
 from surestep.kernels.transfer import refuse_capture
 from surestep.names import group_names
-from surestep.optim.base import MASTER, laid_out_like
+from surestep.optim.storage import SEED, State, complete
 from surestep.shards import local_pairs
-
-State = dict[str, Any]
+from surestep.torch_private import tensor_guard
 
 # Of a group: how many parameters it has, the keys of their moments, and its `master` and `moments` options.
 Storage = tuple[int, tuple[str, ...], str, str]
@@ -44,27 +45,64 @@ class _Part(NamedTuple):
     layout: Layout
     keys: tuple[str | None, ...]  # of the columns after the weight's
     groups: Integers
-    known: Integers | None = None
+    known: Integers | None = None  # a kernel's pointers, as they were when the rows were sorted
+
+    def columns(self, states: list[State]) -> list[Iterable[Tensor] | None]:
+        """Those of the state: the step counts, the seeds, and all after the weight's."""
+        own, keys = self.shape.pick(states), ("step", SEED if self.layout.stochastic else None, *self.keys)
+        return [map(itemgetter(key), own) if key else None for key in keys]
+
+    def state(self, states: list[State]) -> Iterable[Iterable[Tensor]]:
+        return filter(None, self.columns(states))
+
+    def fingerprint(self, states: list[State]) -> list[Any]:
+        """While the memory that was checked lives, the state that starts there fits a kernel."""
+        if self.known is not None:
+            return [list(map(address_of, column)) for column in self.state(states)]
+        return [_traits(list(column)) for column in self.state(states)]
 
     def table(self, params: list[Tensor], gradients: list[Tensor], states: list[State]) -> Table:
         pick = self.shape.pick
         if self.known is not None:  # a kernel needs no more of the state than its addresses
-            columns, known = (
-                [pick(gradients), None, None, pick(params), *repeat(None, len(self.keys))],
-                self.known.copy(),
-            )
+            known, unread = self.known.copy(), repeat(None, len(self.keys))
             known[:, GRADIENT] = addresses(pick(gradients))
-            return Table(self.shape, columns, self.groups, known)
-        own = pick(states)
-        step, *rest = (list(map(itemgetter(key), own)) if key else None for key in ("step", *self.keys))
-        return Table(self.shape, [pick(gradients), step, None, pick(params), *rest], self.groups)
+            return Table(self.shape, [pick(gradients), None, None, pick(params), *unread], self.groups, known)
+        step, seed, *rest = (None if column is None else list(column) for column in self.columns(states))
+        return Table(self.shape, [pick(gradients), step, seed, pick(params), *rest], self.groups)
+
+
+class _Checked:
+    """All that the sorting depended on. It keeps no tensor alive."""
+
+    def __init__(self, parts: list[_Part], outside: list[Any], tensors: list[Tensor], states: list[State]):
+        self.parts, self._outside = parts, outside
+        self._traits, self._guard = _traits(tensors), _guard(tensors)
+        self._fingerprint = self._fingerprint_of(states)
+        # Once memory is freed, its address may come back with less behind it.
+        self._freed: list[object] = []
+        columns = (column for part in parts if part.known is not None for column in part.state(states))
+        self._watched = [weakref.ref(t.untyped_storage(), self._freed.append) for t in chain(*columns)]
+
+    def holds(self, outside: list[Any], tensors: list[Tensor], states: list[State]) -> bool:
+        if self._freed or outside != self._outside:
+            return False
+        if self._guard is None or not self._guard(*tensors):
+            if self._traits != _traits(tensors):
+                return False
+            self._guard = _guard(tensors)  # it had tripped on something that does not matter here
+        try:
+            return self._fingerprint == self._fingerprint_of(states)
+        except (KeyError, TypeError, RuntimeError):  # an entry is gone, or is no longer a dense tensor
+            return False
+
+    def _fingerprint_of(self, states: list[State]) -> list[Any]:
+        return [list(map(len, states)), *(part.fingerprint(states) for part in self.parts)]
 
 
 class Plan:
     def __init__(self, rule: str, takes_sparse: bool) -> None:
         self._rule, self._takes_sparse = rule, takes_sparse
-        self._signature: list[Any] = []
-        self._parts: list[_Part] = []
+        self._checked: _Checked | None = None
 
     def tables(
         self, optimizer: Optimizer, params: list[Tensor], found: list[Tensor | None], storage: list[Storage]
@@ -76,14 +114,12 @@ class Plan:
         gradients = cast(list[Tensor], found)
         states = list(map(optimizer.state.__getitem__, params))
         params, gradients = local_pairs(params, gradients)
-        outside = [forced(), storage, present, geometry(gradients), geometry(params), _whereabouts(params)]
-        if self._signature != [outside, _state_signature(states)]:
-            self._signature = []
-            self._parts = self._sort(optimizer, present, params, gradients, states, storage)
-            self._signature = [outside, _state_signature(states)]
-        return Prepared(
-            present, [(part.table(params, gradients, states), part.layout) for part in self._parts]
-        )
+        now = [forced(), storage, present, _whereabouts(params)], gradients + params, states
+        if self._checked is None or not self._checked.holds(*now):
+            self._checked = None
+            self._checked = _Checked(self._sort(optimizer, present, params, gradients, states, storage), *now)
+        tables = [(part.table(params, gradients, states), part.layout) for part in self._checked.parts]
+        return Prepared(present, tables)
 
     def _sort(
         self,
@@ -103,18 +139,19 @@ class Plan:
                     "make it dense (sparse=False), or give it to SGD or torch.optim.SparseAdam"
                 )
 
-        shared = overlapping(params)
+        shared, positions = overlapping(params), np.flatnonzero(present).tolist()
         kinds = []
         for row, (name, param, gradient, state) in enumerate(
             zip(names, params, gradients, states, strict=True)
         ):
-            moments = storage[groups[row]][1]
-            keys = _complete(name, param, state, moments)
-            backend = serving(gradient, param, *(state[key] for key in keys if key))
+            (weight, *moments), keys = complete(name, positions[row], param, state, *storage[groups[row]][1:])
+            floats = (state[key] for key in keys if key and state[key].is_floating_point())
+            backend = serving(gradient, param, *floats)  # `complete` has made the others fit
             if row in shared and backend is not REFERENCE:
                 backend = fall_back("parameters that share memory")
-            weight = _format(param.dtype) + ("_master" if keys[0] else "")
-            layout = Layout(self._rule, _format(gradient.dtype), weight, ("fp32",) * len(moments))
+            layout = Layout(self._rule, _format(gradient.dtype), weight, tuple(moments))
+            if backend.name == "gpu" and (layout.stochastic or weight == "bf16_split"):
+                backend = fall_back("lean layouts on a GPU")
             kinds.append((backend, layout, keys, param.device, type(param), row if row in shared else None))
 
         parts = []
@@ -130,50 +167,23 @@ def _format(dtype: torch.dtype) -> str:
     return PLAIN.get(dtype, str(dtype))
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
+
+
 def _whereabouts(tensors: Sequence[Tensor]) -> list[Any]:
     try:
         return list(map(address_of, tensors))
     except RuntimeError:  # some have no storage, and no kernel will touch those
-        return [
-            t.data_ptr() if type(t) in PLAIN_TYPES and t.layout == torch.strided else None for t in tensors
-        ]
+        return [tensor.data_ptr() if _is_plain(tensor) else None for tensor in tensors]
 
 
-def _state_signature(states: list[State]) -> list[Any]:
-    """The same objects, in the same place and of the same size, are the state that was checked."""
-    values = list(chain.from_iterable(map(dict.values, states)))
-    try:
-        return [list(map(id, values)), list(map(address_of, values)), list(map(bytes_of, values))]
-    except (TypeError, RuntimeError):  # someone keeps more than dense tensors here
-        dense = [value for value in values if type(value) is Tensor and value.layout == torch.strided]
-        return [list(map(id, values)), _whereabouts(dense), list(map(bytes_of, dense))]
+def _traits(tensors: list[Tensor]) -> list[list[Any]]:
+    return [*geometry(tensors), list(map(device_of, tensors))]
 
 
-def _complete(name: str, param: Tensor, state: State, moments: tuple[str, ...]) -> tuple[str | None, ...]:
-    """Make what the state lacks, and let the rest follow a parameter that has moved. Returns its columns."""
-    if param.dtype not in HALF:
-        state.pop(MASTER, None)
-    elif MASTER not in state:
-        state[MASTER] = laid_out_like(param, param)
-    starting = bool(moments) and moments[0] not in state
-    step = state.get("step", 1 if moments else 0)  # torch's SGD has a momentum but no count
-    if starting or not (type(step) is Tensor and (step.dtype, step.device) == (torch.float32, param.device)):
-        state["step"] = torch.full(
-            (), 0 if starting else float(step), dtype=torch.float32, device=param.device
-        )
-    for key in moments:
-        if key not in state:
-            state[key] = torch.zeros_like(param, dtype=wide(param.dtype))
-
-    keys = (MASTER if MASTER in state else None, *(column for key in moments for column in (key, None)))
-    for key in filter(None, keys):
-        if state[key].shape != param.shape:
-            raise RuntimeError(
-                f"{name} has shape {tuple(param.shape)}, but its {key} has {tuple(state[key].shape)}; "
-                "after resizing a parameter, delete optimizer.state[parameter]"
-            )
-        state[key] = laid_out_like(param, state[key])
-    return keys
+def _guard(tensors: list[Tensor]) -> Callable[..., bool] | None:
+    return tensor_guard(tensors) if all(map(_is_plain, tensors)) else None
 
 
 def overlapping(params: list[Tensor]) -> set[int]:

@@ -48,7 +48,8 @@ class CPU(Reference):
         by = Decision.read(decision)
         if by.reason:
             return
-        program, pointers = programs.apply(layout), table.pointers()
+        adjusts = not layout.stochastic or by.limit < math.inf or any(row[2] for row in rows)
+        program, pointers = programs.apply(layout, adjusts), table.pointers()
         shared = np.fromiter(chain((by.multiplier, by.limit), *rows), np.float64)
         for_each_row(programs.count_step(), pointers)
         launch(program, pointers, table.shape, shared)

@@ -8,6 +8,7 @@ splits a vector to fit the registers that the machine has. Nothing is reordered 
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +19,10 @@ from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
 LANES = 16
+_HIGH = int(sys.byteorder == "little")  # which half of a lane has its high bits
 _AHEAD = 384  # bytes; from 1024 up, prefetching costs more than it gains
 
-I1, I16, I32, I64, F16, F32 = *map(ir.IntType, (1, 16, 32, 64)), ir.HalfType(), ir.FloatType()
+I1, I8, I16, I32, I64, F16, F32 = *map(ir.IntType, (1, 8, 16, 32, 64)), ir.HalfType(), ir.FloatType()
 
 # Marks a function that kernels call. It stays a plain function, which Numba's disk cache can name.
 inline = register_jitable(forceinline=True, error_model="numpy")
@@ -91,7 +93,11 @@ for _op, _emit in (
     _binary(_op, Floats, Floats, _emit)
 for _op, _emit in (
     (operator.add, _B.add),
+    (operator.sub, _B.sub),
+    (operator.mul, _B.mul),
     (operator.and_, _B.and_),
+    (operator.or_, _B.or_),
+    (operator.xor, _B.xor),
     (operator.lshift, _B.shl),
     (operator.rshift, _B.lshr),
 ):
@@ -131,6 +137,45 @@ def where(_: Any, flags: Any, a: Any, b: Any) -> Any:
 @_function(Floats())
 def zeros(builder: Any) -> Any:
     return _vector(F32)(None)
+
+
+@_function(Bits(types.int64))
+def spread(builder: Any, x: Any) -> Any:
+    """The low 32 bits of a number, in every lane."""
+    return _splat(builder, builder.trunc(x, I32))
+
+
+@_function(Bits())
+def lane_numbers(builder: Any) -> Any:
+    return _vector(I32)(list(range(LANES)))
+
+
+@_function(Bits(Bits, Bits))
+def smaller(builder: Any, a: Any, b: Any) -> Any:
+    return _call(builder, f"llvm.umin.v{LANES}i32", a.type, a, b)
+
+
+@_function(Bits(Bits, Bits))
+def larger(builder: Any, a: Any, b: Any) -> Any:
+    return _call(builder, f"llvm.umax.v{LANES}i32", a.type, a, b)
+
+
+@_function(Bits(Bits))
+def to_high_half(builder: Any, bits: Any) -> Any:
+    """`bits << 16`, as a shuffle that takes a 16-bit load as it comes."""
+    picks = [LANES if at % 2 != _HIGH else at // 2 for at in range(2 * LANES)]
+    halves = builder.shuffle_vector(
+        builder.trunc(bits, _vector(I16)), _vector(I16)(None), ir.VectorType(I32, 2 * LANES)(picks)
+    )
+    return builder.bitcast(halves, _vector(I32))
+
+
+@_function(types.int64(Bits))
+def largest16(builder: Any, bits: Any) -> Any:
+    """The largest of lanes that fit in 16 bits, for which x86 has an instruction."""
+    return builder.zext(
+        _call(builder, f"llvm.vector.reduce.umax.v{LANES}i16", I16, builder.trunc(bits, _vector(I16))), I64
+    )
 
 
 @_function(Floats(Floats))
@@ -187,7 +232,7 @@ def _access(builder: Any, element: Any, address: Any, index: Any, left: Any) -> 
 def _prefetch(builder: Any, element: Any, address: Any, index: Any) -> None:
     """Ask early for what a later load will want. The hardware's own prefetcher stops at every page."""
     offset = builder.add(builder.mul(index, I64(element.width // 8)), I64(_AHEAD))
-    pointer = builder.inttoptr(builder.add(address, offset), ir.IntType(8).as_pointer())
+    pointer = builder.inttoptr(builder.add(address, offset), I8.as_pointer())
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))  # read, keep, data
 
 
@@ -209,8 +254,19 @@ def _memory(element: Any) -> tuple[Any, Any]:
     return _function(Bits(*place))(load), _function(types.void(Bits, *place))(store)
 
 
+load8, store8 = _memory(I8)
 load16, store16 = _memory(I16)
 load32, store32 = _memory(I32)
+
+
+@_function(types.CPointer(types.uint8)(types.int64))
+def byte_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, I8.as_pointer())
+
+
+@_function(types.CPointer(types.int32)(types.int64))
+def int_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, I32.as_pointer())
 
 
 @_function(types.CPointer(types.float32)(types.int64))

@@ -14,20 +14,21 @@ from numba import carray
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from surestep.kernels.cpu.compiler import program
-from surestep.kernels.cpu.formats import FORMATS, load_fp32, store_fp32
+from surestep.kernels.cpu.formats import FORMATS, key_for, load_fp32, noise_for, store_fp32
 from surestep.kernels.cpu.lanes import (
     LANES,
     as_bits,
     as_floats,
     float_at,
     inline,
+    int_at,
     largest,
     total,
     where,
     zeros,
 )
 from surestep.kernels.cpu.rules import RULES
-from surestep.kernels.records import GRADIENT, MOMENTS, STEP, WEIGHT, Layout
+from surestep.kernels.records import GRADIENT, MOMENTS, SEED, STEP, WEIGHT, Layout
 
 
 @inline
@@ -106,8 +107,11 @@ def measure(gradient: str, norm_type: float, clamped: bool) -> Any:
 
 
 @cache
-def apply(layout: Layout) -> Any:
-    """Shares the multiplier and the limit, then the rows of coefficients. The step is already counted."""
+def apply(layout: Layout, adjusts: bool) -> Any:
+    """Shares the multiplier and the limit, then the rows of coefficients. The step is already counted.
+
+    Without `adjusts` it ignores the limit and l2. The lean layouts are bound by arithmetic, and feel them.
+    """
     row_type, prepare, update = RULES[layout.rule]
     width, tag = len(row_type._fields), MOMENTS + 2 * len(layout.moments)
     load_g = FORMATS[layout.gradient].load
@@ -115,25 +119,29 @@ def apply(layout: Layout) -> Any:
     moments = [FORMATS[name] for name in (*layout.moments, "absent", "absent", "absent")]
     (load_0, store_0), (load_1, store_1), (load_2, store_2) = moments[:3]
     at_0, at_1, at_2 = (min(MOMENTS + 2 * k, tag - 2) for k in range(3))  # an absent one reads nothing
+    stochastic = layout.stochastic
 
     def run(row: Any, start: int, stop: int, shared: Any, out: Any) -> None:
         c = row_type(*to_fixed_tuple(carray(shared, 2 + width * (row[tag] + 1))[-width:], width))
-        constants = prepare(c, float(float_at(row[STEP])[0]))
+        step = float(float_at(row[STEP])[0])
+        constants, key = prepare(c, step), key_for(int_at(row[SEED])[0], step) if stochastic else 0
         multiplier, limit, keep = c.sign * shared[0], shared[1], 1 - c.lr * c.decay
         g_at, w_at, w_extra = row[GRADIENT], row[WEIGHT], row[WEIGHT + 1]
         m0, m1, m2 = (row[at_0], row[at_0 + 1]), (row[at_1], row[at_1 + 1]), (row[at_2], row[at_2 + 1])
 
         def block(i: int, left: int) -> None:
             w = load_w(w_at, w_extra, i, left)
-            g = clamp(load_g(g_at, 0, i, left), limit) * multiplier
-            if c.l2 != 0:  # 0 * inf would spoil a weight that is infinite on purpose
+            g = load_g(g_at, 0, i, left)
+            g = (clamp(g, limit) if adjusts else g) * multiplier
+            if adjusts and c.l2 != 0:  # 0 * inf would spoil a weight that is infinite on purpose
                 g = g + w * c.l2
             old = load_0(m0[0], m0[1], i, left), load_1(m1[0], m1[1], i, left), load_2(m2[0], m2[1], i, left)
             change, new = update(g, old, constants)
-            store_w(w * keep - change, w_at, w_extra, i, left)
-            store_0(new[0], m0[0], m0[1], i, left)
-            store_1(new[1], m1[0], m1[1], i, left)
-            store_2(new[2], m2[0], m2[1], i, left)
+            noise = noise_for(key, i)  # LLVM removes it where no format wants it
+            store_w(w * keep - change, w_at, w_extra, i, left, noise << 16)
+            store_0(new[0], m0[0], m0[1], i, left, noise)
+            store_1(new[1], m1[0], m1[1], i, left, noise)
+            store_2(new[2], m2[0], m2[1], i, left, noise)
 
         tail = stop - (stop - start) % LANES
         for i in range(start, tail, LANES):
@@ -141,7 +149,7 @@ def apply(layout: Layout) -> Any:
         if tail < stop:
             block(tail, stop - tail)
 
-    return program(run, "_".join(("apply", *layout[:3], *layout.moments)))
+    return program(run, "_".join(("apply", *layout[:3], *layout.moments, f"{adjusts:d}")))
 
 
 @cache
@@ -164,9 +172,8 @@ def add(gradient: str) -> Any:
 
         def block(i: int, left: int) -> None:
             before = zeros() if fresh else load_fp32(sum_at, 0, i, left)
-            store_fp32(
-                before + load(g_at, 0, i, left) * factor if factor != 0 else before, sum_at, 0, i, left
-            )
+            after = before + load(g_at, 0, i, left) * factor if factor != 0 else before
+            store_fp32(after, sum_at, 0, i, left, 0)
 
         tail = stop - (stop - start) % LANES
         for i in range(start, tail, LANES):
