@@ -4,6 +4,8 @@ import warnings
 
 import pytest
 import torch
+from ranks import mine, on, wrap
+from steppers import Point
 from support import parameter
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -115,3 +117,70 @@ def test_a_step_that_a_subclass_or_a_patch_replaces_is_watched():
     optimizer = surestep.SGD([parameter()])
     optimizer.step = lambda step=optimizer.step: step()
     assert watched(optimizer)
+
+
+@on(2)
+def test_ddp_tells_what_it_reduces_and_whether_it_has():
+    plain = Point(a=0, b=0, frozen=0)
+    plain.frozen.requires_grad_(False)
+    model = wrap(plain)
+    plain.frozen.requires_grad_(True)
+    assert set(torch_private.reducer_parameters(model)) == {plain.a, plain.b}
+    for synced in (True, False):
+        clock = torch_private.reducer_clock(model)
+        with torch.enable_grad() if synced else model.no_sync():
+            model(a=1, b=1).backward()
+        assert (clock != torch_private.reducer_clock(model)) == model.require_forward_param_sync == synced
+        assert torch_private.synced_in_full(model)
+    model(a=1).backward()
+    assert not torch_private.synced_in_full(model)
+    torch_private.reset_reducer(model)
+    model(a=1, b=1).backward()
+    assert torch_private.synced_in_full(model)
+
+
+@on(2)
+def test_a_hook_on_the_reducer_runs_and_is_not_taken_for_the_users():
+    from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
+    ours, users = wrap(Point()), wrap(Point())
+    torch_private.hook_reducer(ours, noop_hook)
+    users.register_comm_hook(None, noop_hook)
+    assert (torch_private.has_comm_hook(ours), torch_private.has_comm_hook(users)) == (False, True)
+    ours(mine(1, 3)).backward()
+    assert ours.module.w.grad == mine(1, 3)
+
+
+@on(2)
+def test_a_static_graph_must_sync_its_first_pass_only():
+    model = wrap(Point(), static_graph=True)
+    assert torch_private.must_sync(model) and not torch_private.must_sync(wrap(Point()))
+    model(1).backward()
+    assert not torch_private.must_sync(model)
+
+
+@on(2)
+def test_fsdp2_shows_its_groups_and_a_dtensor_its_shard():
+    model = wrap(Point(w=[1, 2, 3]), "fsdp2")
+    (group,), param = torch_private.shard_groups(model), model.w
+    assert group.sharded()[0] is param and group.mesh == param.device_mesh
+    assert group.at_rest() and group.averages() and group.dtypes == {None}
+    shard = torch_private.local_shard(param)
+    assert shard.tolist() == mine([1, 2], [3]) and shard is torch_private.local_shard(param)
+    twice = torch_private.shard_like(param, 2 * shard.detach().double())
+    assert twice.dtype == torch.float64 and twice.full_tensor().tolist() == [2, 4, 6]
+    model(1)
+    assert not group.at_rest() and group.unsharded()[0] is model.w
+    torch_private.reset_sharding(model)
+    model.set_requires_gradient_sync(False)
+    assert not group.averages()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_names_its_files(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    index = dcp.save({"x": torch.ones(1)}, checkpoint_id=tmp_path / "inner", no_dist=True)
+    (name,) = torch_private.stored_files(index, into="inner")
+    assert name.startswith("inner/__0_") and (tmp_path / name).exists()

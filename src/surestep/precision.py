@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
-from surestep.distributed import replicators
+from surestep.distributed import Ranks, is_partitioned, own_part, replicators
 from surestep.errors import listing
 from surestep.kernels.records import HALF
-from surestep.kernels.reference import healed
 from surestep.names import owners, parameter_names, state_names
 from surestep.optim.base import Keeper, laid_out_like, optimizer_list, parameters
 from surestep.optim.masters import MasterWeights, widen_state
+from surestep.shards import is_sharded
 from surestep.torch_private import RunningNorm, own_buffers
 
 Model = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
@@ -101,12 +101,27 @@ def cast(
             f"precision={precision!r}: DistributedDataParallel has already fixed the parameters' dtypes; "
             f"call `optimizer = surestep.cast(model, optimizer, {precision!r})` before wrapping the model"
         )
+    if any(map(is_sharded, changes)):
+        raise ValueError(
+            f"precision={precision!r}: sharded parameters cannot be cast; shard an fp32 model, and give "
+            "fully_shard a MixedPrecisionPolicy(param_dtype=...)"
+        )
+    if changes and any(
+        is_partitioned(each) and vars(each)["parameters_as_bucket_view"] for each in optimizers
+    ):
+        raise ValueError(
+            f"precision={precision!r}: a cast would take the parameters out of ZeroRedundancyOptimizer's "
+            "buckets; leave parameters_as_bucket_view off"
+        )
     _refuse_overflow(model, changes)
     optimizers = [with_masters(each, changes) for each in optimizers]
     keepers = _keepers([with_masters(each, {}) for each in optimizers])  # also one that is leaving half
+    for param, name in parameter_names(model).items():
+        if param in changes and param in keepers and param.requires_grad:
+            keepers[param]._admit(name, param, changes[param])
     for param, dtype in changes.items():
         keeper = keepers.get(param)
-        value = _full_value(param, keeper)
+        value = full_value(param, keeper)
         param.grad = None
         param.data = value.to(dtype)
         if keeper is not None:
@@ -120,7 +135,14 @@ def cast(
 
 def with_masters(optimizer: Optimizer, changes: Mapping[Tensor, torch.dtype]) -> Optimizer:
     half = any(changes.get(param, param.dtype) in HALF for param in parameters(optimizer))
-    return MasterWeights(optimizer) if half and not isinstance(optimizer, Keeper) else optimizer
+    if not half or isinstance(own_part(optimizer), Keeper):
+        return optimizer
+    if is_partitioned(optimizer):
+        raise ValueError(
+            "optimizer: masters made outside a ZeroRedundancyOptimizer would be whole on every rank; for "
+            "half parameters, give it optimizer_class=surestep.AdamW, Adam or SGD"
+        )
+    return MasterWeights(optimizer)
 
 
 def _changes(model: nn.Module, precision: Precision, keep_fp32: Sequence[str]) -> dict[Tensor, torch.dtype]:
@@ -182,21 +204,26 @@ def _follow(model: nn.Module, changes: Mapping[Tensor, torch.dtype], everything:
 
 
 def _keepers(optimizers: Sequence[Optimizer]) -> dict[Tensor, Keeper]:
-    return {param: each for each in optimizers if isinstance(each, Keeper) for param in parameters(each)}
+    parts = map(own_part, optimizers)
+    return {param: each for each in parts if isinstance(each, Keeper) for param in parameters(each)}
 
 
-def _full_value(param: Tensor, keeper: Keeper | None) -> Tensor:
-    master = keeper._master(param) if keeper is not None and param.dtype in HALF else None
-    return param.detach() if master is None else healed(laid_out_like(param, master.detach()), param.detach())
+def full_value(param: Tensor, keeper: Keeper | None) -> Tensor:
+    return param.detach() if keeper is None else keeper._value(param)
 
 
-def fp32_weights(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
+def fp32_weights(model: nn.Module, optimizers: Sequence[Optimizer], ranks: Ranks) -> dict[str, Any]:
     """A copy of the model's state dict with nothing half in it. Tied entries stay tied."""
     keepers, state = _keepers(optimizers), model.state_dict(keep_vars=True)
     copies: dict[int, Tensor] = {}
     for value in state.values():
         if isinstance(value, Tensor) and id(value) not in copies:
-            full = _full_value(value, keepers.get(value))
+            full = full_value(value, keepers.get(value))
             copies[id(value)] = full.float() if value.dtype in HALF else full.clone()
+    for optimizer in filter(is_partitioned, optimizers):  # each master is on one rank only
+        halves = [param for param in parameters(optimizer) if param.dtype in HALF and id(param) in copies]
+        for rank, owned in enumerate(ranks.values([at for at, p in enumerate(halves) if p in keepers])):
+            for at in owned:
+                ranks.copy_from(rank, copies[id(halves[at])])
     names = state_names(model, list(state))
     return {name: copies.get(id(value), value) for name, value in zip(names, state.values(), strict=True)}

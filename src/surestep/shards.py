@@ -46,9 +46,26 @@ def placed_like(param: Tensor, tensor: Tensor) -> Tensor:
     return tensor
 
 
+def place_gradients(params: Iterable[Tensor]) -> None:
+    if _kind() is None or not any_sharded(params := list(params)):
+        return
+    for param in params:
+        if param.grad is not None:
+            param.grad = placed_like(param, param.grad)
+
+
 def as_shard_of(param: Tensor, part: Tensor) -> Tensor:
     """This rank's `part` of a tensor that is cut as `param` is, as that tensor. It stays on its device."""
     return shard_like(param, part.detach()) if is_sharded(param) else part
+
+
+def cut_like(param: Tensor | None, value: Any) -> Any:
+    """`value`; or this rank's shard of it, if it is a whole tensor for a parameter that is sharded."""
+    if not (is_sharded(param) and type(value) is Tensor and value.ndim and value.shape == param.shape):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, param.device_mesh, param.placements, src_data_rank=None)
 
 
 def exported(param: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:

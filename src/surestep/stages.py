@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep.distributed import refuse_shards
+from surestep import norms, shards
+from surestep.distributed import own_part
 from surestep.errors import positive
 from surestep.kernels.backend import Backend, Partials
 from surestep.kernels.choice import REFERENCE, backend_for, shapes
-from surestep.kernels.records import GRADIENT, HALF, Clip, Decision, Reason
+from surestep.kernels.records import HALF, Clip, Decision, Reason
 from surestep.kernels.reference import FP32_MAX, scale_
-from surestep.kernels.table import Table
+from surestep.kernels.table import Integers, Table
 from surestep.kernels.transfer import fetch
 from surestep.optim.base import Keeper, Order, parameters
 from surestep.optim.fused import Fused
@@ -47,10 +49,15 @@ class Source(NamedTuple):
     prepared: Prepared | None
 
 
+def _parameters(optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
+    return chain.from_iterable(map(parameters, optimizers))
+
+
 @torch.no_grad()
 def gather(optimizers: Sequence[Optimizer], held: Held) -> list[Source]:
     """Find each gradient, in `held` or else in `.grad`. What one of ours refuses, it refuses here."""
     sources = []
+    shards.place_gradients(_parameters(optimizers))
     for optimizer in optimizers:
         if isinstance(optimizer, Fused):
             prepared = optimizer._prepare(held)
@@ -58,7 +65,7 @@ def gather(optimizers: Sequence[Optimizer], held: Held) -> list[Source]:
             sources.append(Source(optimizer, held, prepared.present, columns, prepared))
         else:
             found = gradients_of(parameters(optimizer), held)
-            gradients = [gradient for gradient in found if gradient is not None]
+            gradients = [shards.local(gradient) for gradient in found if gradient is not None]
             columns = [Table(shape, [shape.pick(gradients)]) for shape in shapes(gradients)]
             sources.append(Source(optimizer, held, [each is not None for each in found], columns, None))
     return sources
@@ -87,9 +94,12 @@ class Measurement(NamedTuple):
             with np.errstate(all="ignore"):
                 norms = fetch(sums)[:, 0] ** root
                 bad = ~np.isfinite(norms) | (norms * growth > FP32_MAX)
-            places = sum(map(len, self.present[:source])) + np.flatnonzero(self.present[source])
-            positions.update(places[members][owners[bad]].tolist())
+            positions.update(self.places(source, members)[owners[bad]].tolist())
         return sorted(positions)
+
+    def places(self, source: int, members: list[int]) -> Integers:
+        """Where the rows of a table stand among the parameters of all the optimizers."""
+        return sum(map(len, self.present[:source])) + np.flatnonzero(self.present[source])[members]
 
 
 def measure(sources: Sequence[Source], factor: float | Tensor, clip: Clip) -> Measurement:
@@ -100,11 +110,21 @@ def measure(sources: Sequence[Source], factor: float | Tensor, clip: Clip) -> Me
     for number, source in enumerate(sources):
         for table in source.columns:
             backend = table.shape.backend
-            if backend is REFERENCE:
-                refuse_shards(table.column(GRADIENT))
             tables.append((number, table.shape.members, backend.measure(table, factor, clip)))
             decider = backend if backend.defers else decider
-    return Measurement([source.present for source in sources], tables, factor, clip, decider)
+    measurement = Measurement([source.present for source in sources], tables, factor, clip, decider)
+    optimizers = [source.optimizer for source in sources]
+    if shards.any_sharded(_parameters(optimizers)):
+        return _across_shards(measurement, list(_parameters(optimizers)))
+    return measurement
+
+
+def _across_shards(own: Measurement, params: list[Tensor]) -> Measurement:
+    """The same on every rank, with one chunk for each parameter, so that culprits need no collective."""
+    parts = [(own.places(source, members), partials) for source, members, partials in own.tables]
+    sums = norms.across_shards(params, parts, largest=own.clip.norm_type == math.inf)
+    rows = np.arange(len(params), dtype=np.int64)
+    return own._replace(present=[[True] * len(params)], tables=[(0, rows.tolist(), Partials(sums, rows))])
 
 
 def decide(measurement: Measurement, veto: int | Tensor = Reason.NONE) -> Tensor:
@@ -118,34 +138,33 @@ def apply(sources: Sequence[Source], decision: Tensor, deferred: bool) -> None:
 
     No code of the user's may have run since `gather`.
     """
-    foreign = [source for source in sources if source.prepared is None]
+    foreign = [source for source in sources if not isinstance(own_part(source.optimizer), Fused)]
     for optimizer, *_ in sources:
         mark_stepped(optimizer)
         mark_stepped(optimizer.optimizer if isinstance(optimizer, MasterWeights) else optimizer)
     if (foreign or not deferred) and Decision.read(decision).reason:
         return
     # Other code could move a tensor, so if any is going to run, `step` looks for them all again.
-    direct = not foreign and not any(step_is_watched(source.optimizer, Keeper.step) for source in sources)
+    direct = not any(s.prepared is None or step_is_watched(s.optimizer, Keeper.step) for s in sources)
     for optimizer, held, *_ in foreign:  # first, since they may still raise
         _step(optimizer, Order(decision, _finished(optimizer, held, Decision.read(decision))))
     for optimizer, held, _, _, prepared in sources:
-        if isinstance(optimizer, Fused) and prepared is not None:
-            if direct:
-                optimizer._apply(prepared, decision)
-            else:
-                _step(optimizer, Order(decision, held))
+        if direct and isinstance(optimizer, Fused) and prepared is not None:
+            optimizer._apply(prepared, decision)
+        elif isinstance(own_part(optimizer), Fused):
+            _step(optimizer, Order(decision, held))
     torch.clear_autocast_cache()
 
 
 def _step(optimizer: Optimizer, order: Order) -> None:
-    if not isinstance(optimizer, Keeper):
+    if not isinstance(keeper := own_part(optimizer), Keeper):
         optimizer.step()
         return
-    optimizer._order = order
+    keeper._order = order
     try:
         optimizer.step()
     finally:
-        del optimizer._order
+        del keeper._order
 
 
 @torch.no_grad()
@@ -165,5 +184,6 @@ def _finished(optimizer: Optimizer, held: Held, decision: Decision) -> Held:
     for row in overlapping([gradient for _, gradient in owners]):
         param, gradient = owners[row]
         param.grad = gradient.clone()
-    scale_([g for g in gradients_of(params, held) if g is not None], decision.multiplier, decision.limit)
+    gradients = [shards.local(g) for g in gradients_of(params, held) if g is not None]
+    scale_(gradients, decision.multiplier, decision.limit)
     return held

@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from surestep import loop, stages
 from surestep.checkpoint.refinement import Refinement
 from surestep.checkpoint.state import Parts, gather, restore
-from surestep.distributed import recover, refuse_ranks
+from surestep.engines import engine_for
 from surestep.errors import count
 from surestep.guard import findings
 from surestep.hooks import GradientHook, GradientHooks
@@ -32,14 +32,14 @@ from surestep.roster import Roster
 from surestep.running_stats import RunningStats
 from surestep.schedule import Schedule
 from surestep.torch_private import eager
-from surestep.window import Totals, Window, check_loss, checked_weight
+from surestep.window import Totals, check_loss, checked_weight
 
 
 class Stepper:
     """Everything between the loss and the new weights.
 
     Args:
-        model: A module, or a container of the modules that are trained.
+        model: A module, plain, compiled, DDP or FSDP2, or a container of the modules that are trained.
         optimizer: One or several, ours or foreign. They share one norm and one decision.
         precision: How the model is cast, in place, and whether `forward` autocasts. None changes nothing.
         keep_fp32: Globs on the names of parameters that must not be narrowed.
@@ -72,18 +72,21 @@ class Stepper:
         if reduction not in ("mean", "sum"):
             raise ValueError(f"reduction={reduction!r}: must be 'mean' or 'sum'")
         self._model, optimizers = as_module(model), optimizer_list(optimizer)
-        refuse_ranks(self._model)
+        self._engine = engine_for(self._model, optimizers)
         self.accumulate = accumulate
         self._mean = reduction == "mean"
         self._precision = precision_named(precision)
         self._clip = stages.clipping(clip_norm, norm_type, clip_value)
         self._progress = Progress(Schedule(scheduler, optimizers), max_skips)
         self._roster = Roster(self._model, optimizers)
-        self._scaler = Scaler(loss_scale, self._precision.uses_fp16(self._roster.everything))
+        self._engine.admit(self._roster)
+        fp16 = self._engine.uses_fp16 or self._precision.uses_fp16(self._roster.everything)
+        self._scaler = Scaler(loss_scale, fp16)
         # Last, so that a refused argument leaves the model as it was.
         self._optimizers = cast(self._model, optimizers, precision, keep_fp32)
+        self._engine.align(self._roster, self._optimizers)
 
-        self._window, self._stats, self._hooks = Window(), RunningStats(), GradientHooks()
+        self._window, self._stats, self._hooks = self._engine.window(), RunningStats(), GradientHooks()
         self._refinement = Refinement()
         self._updating = False
         self._survey()
@@ -123,12 +126,16 @@ class Stepper:
     def forward(self, last: bool = False) -> Iterator[None]:
         """The context for a forward pass. Under `no_grad` it serves evaluation, and leaves the window alone.
 
-        `last` says that `flush()` follows, which makes no difference to one process.
+        DDP syncs only on a window's last micro-batch. `last` says that this is it, since `flush()` follows.
         """
         self._before_forward()
         with ExitStack() as stack:
             if torch.is_grad_enabled():
                 stack.callback(self._after_forward)
+                for context in self._engine.forward(
+                    last or self._window.micro_batches + 1 >= self.accumulate
+                ):
+                    stack.enter_context(context)
             for kind in self._roster.device_types if self._precision.autocast else ():
                 stack.enter_context(torch.autocast(kind, self._precision.autocast))
             yield
@@ -169,6 +176,7 @@ class Stepper:
             return None
         with self._working():
             self._progress.check()
+            self._engine.rest()
             self._refinement.finish()
             self._resurvey()
             self._window.verify(self._roster)
@@ -179,6 +187,7 @@ class Stepper:
             stages.apply(sources, decision, deferred)
             self._scaler.follow(decision[0])
             self._stats.close(decision)
+            self._window.decided(decision)
         self._window.clear()
         self._progress.record(report, deferred)
         return report
@@ -211,8 +220,9 @@ class Stepper:
 
     def fp32_weights(self) -> dict[str, Any]:
         """A copy of the model's state dict at full precision, from the masters."""
+        self._engine.rest()
         self._refinement.apply()
-        return fp32_weights(self._model, self._optimizers)
+        return fp32_weights(self._model, self._optimizers, self._engine.ranks)
 
     def state_dict(self) -> dict[str, Any]:
         """All but the model that is needed to go on exactly, by name. As in torch, the tensors are live."""
@@ -230,10 +240,11 @@ class Stepper:
     def _parts(self) -> Parts:
         self._refuse_reentry()
         self._progress.settle()
+        self._engine.rest()
         self._resurvey()
         self._refinement.apply()
         stateful = self._progress, self._scaler, self._window, self._stats, self._refinement
-        return Parts(self._model, self._roster, self._optimizers, *stateful)
+        return Parts(self._model, self._roster, self._optimizers, *stateful, self._engine)
 
     def _judge(self, totals: Totals) -> tuple[list[stages.Source], stages.Measurement, Tensor]:
         def judge(factor: float | Tensor) -> tuple[list[stages.Source], stages.Measurement, Tensor]:
@@ -281,7 +292,7 @@ class Stepper:
         self._stats.after_pass()
 
     def _resurvey(self) -> None:
-        if not self._roster.holds(self._optimizers):
+        if self._engine.at_rest() and not self._roster.holds(self._optimizers):
             self._survey()
 
     @torch.inference_mode(False)  # an evaluation may come first, and what is made here is written later
@@ -296,6 +307,7 @@ class Stepper:
             raise RuntimeError(
                 "the model became fp16 after its stepper chose not to scale the loss; cast it first"
             )
+        self._engine.admit(roster)
         self._roster = roster
         self._optimizers = [with_masters(optimizer, {}) for optimizer in self._optimizers]
         self._scaler.move(roster.home)
@@ -319,7 +331,7 @@ class Stepper:
         except BaseException:
             self._updating = False
             self.discard()
-            recover(self._model)
+            self._engine.recover()
             raise
         finally:
             self._updating = False

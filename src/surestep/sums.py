@@ -59,6 +59,10 @@ class Sums:
             else self._buffer(param).copy_(total)
         )
 
+    def adopt(self, param: Tensor, total: Tensor) -> None:
+        """Take `total` itself as the parameter's sum, and as the memory of its later ones."""
+        self.held[id(param)] = self._buffers[id(param)] = total
+
     def clear(self) -> None:
         self.held.clear()
 

@@ -5,6 +5,7 @@ The `torch._foreach_*` operations are not listed: they are documented, despite t
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -129,7 +130,10 @@ def hook_reducer(wrapper: nn.parallel.DistributedDataParallel, hook: Callable[..
 
 def reducer_parameters(wrapper: nn.parallel.DistributedDataParallel) -> list[Tensor]:
     """Those that were trainable when the model was wrapped. DDP never learns of any others."""
-    return [p for bucket in wrapper.reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()]
+    try:
+        return [p for bucket in wrapper.reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()]
+    except RuntimeError:  # a sparse bucket has no tensor to copy
+        return [param for param in wrapper.parameters() if param.requires_grad]
 
 
 def reducer_clock(wrapper: nn.parallel.DistributedDataParallel) -> list[int]:
@@ -177,3 +181,10 @@ def reset_sharding(module: Any) -> None:
     """Make FSDP2 forget a pass that stopped half-way, in the releases of torch that can."""
     if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
         module.reset_iter_state()
+
+
+def stored_files(index: Any, into: str) -> set[str]:
+    """Make a distributed checkpoint's metadata look for its files in a subfolder. Returns their paths."""
+    for key, entry in index.storage_data.items():
+        index.storage_data[key] = dataclasses.replace(entry, relative_path=f"{into}/{entry.relative_path}")
+    return {entry.relative_path for entry in index.storage_data.values()}

@@ -29,6 +29,7 @@ from surestep.kernels.records import HALF, Reason
 from surestep.kernels.reference import widened
 from surestep.optim.plan import overlapping
 from surestep.roster import Roster
+from surestep.shards import local
 from surestep.sums import Sums, grad_of
 from surestep.torch_private import version
 
@@ -70,7 +71,7 @@ def _equal(old: Tensor | None, new: Tensor | None) -> bool:
     if old is new or old is None or new is None:
         return old is new
     alike = (old.dtype, old.device) == (new.dtype, new.device) and not (old.is_sparse or new.is_sparse)
-    return alike and torch.allclose(old, new, rtol=0, atol=0, equal_nan=True)
+    return alike and torch.allclose(local(old), local(new), rtol=0, atol=0, equal_nan=True)
 
 
 class Window:
@@ -106,13 +107,8 @@ class Window:
     def add(self, loss: Tensor, weight: float | Tensor, scale: Tensor, options: dict[str, Any]) -> None:
         if isinstance(weight, Tensor) or weight > 0:
             seed = scale * self._make_room(weight, loss.dtype)
-            torch.autograd.backward(loss, seed.to(loss.dtype).to(loss.device).view(loss.shape), **options)
-            self._separate()
-            self.passes += 1
-            self._tally(loss.detach().to(self.loss.device).double().view(()), weight)
-        self.micro_batches += 1
-        self.overflow, self._saved = None, False
-        self.remember()
+            self._propagate(loss, seed, weight, options)
+        self._count()
 
     def close(self, scale: Tensor, mean: bool) -> Totals:
         if self.passes > 1 and (self.halves or self.masking):
@@ -125,6 +121,16 @@ class Window:
         veto = torch.where(self.loss.isfinite(), empty * Reason.EMPTY, Reason.LOSS)
         veto = veto.masked_fill(self.overflows > 0, Reason.GRADIENT)
         return Totals(factor.masked_fill(empty, 1), veto, self.loss / self.weight, self.weight)
+
+    def decided(self, decision: Tensor) -> None:
+        """Hear what became of the closed window."""
+
+    def agreement(self) -> dict[str, Any] | None:
+        """What several ranks keep besides `state`."""
+        return None
+
+    def agree(self, saved: dict[str, Any] | None) -> None:
+        """Go on from an `agreement`, after `load`."""
 
     def remember(self) -> None:
         """Take what is in `.grad` now as the window's own."""
@@ -211,6 +217,18 @@ class Window:
             )
         self.remember()
         self._saved = True
+
+    def _propagate(self, loss: Tensor, seed: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
+        torch.autograd.backward(loss, seed.to(loss.dtype).to(loss.device).view(loss.shape), **options)
+        self._separate()
+        self.passes += 1
+        if isinstance(weight, Tensor) or weight > 0:
+            self._tally(loss.detach().to(self.loss.device).double().view(()), weight)
+
+    def _count(self) -> None:
+        self.micro_batches += 1
+        self.overflow, self._saved = None, False
+        self.remember()
 
     def _separate(self) -> None:
         """Autograd gives `a.view(n) + b.view(n)` one memory for both gradients, and ours are written to."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import zipfile
 from pathlib import Path
@@ -23,31 +24,49 @@ def write(path: Path, content: dict[str, Any]) -> None:
     with replacing(path) as file:
         _dump(content, file)
         file.flush()
-        try:  # now, while the last checkpoint is still there. This reads no tensor's bytes.
-            _open(file.name)
-        except pickle.UnpicklingError as error:
-            raise CheckpointError(
-                f"extra, or a module's extra state, holds {_unreadable(file.name)}, which could not be "
-                f"loaded without running code; {_KEEP_IT_PLAIN}"
-            ) from error
+        _try_out(file.name)
+
+
+def dumps(content: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    _dump(content, buffer)
+    _try_out(buffer.getvalue())
+    return buffer.getvalue()
+
+
+def _try_out(source: str | bytes) -> None:
+    """Now, while the last checkpoint is still there. Of a file, this reads no tensor's bytes."""
+    try:
+        _open(source)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"extra, or a module's extra state, holds {_unreadable(source)}, which could not be "
+            f"loaded without running code; {_KEEP_IT_PLAIN}"
+        ) from error
 
 
 def read(path: Path) -> dict[str, Any]:
     """The content of a whole checkpoint. Its tensors are mapped from the file, so copy what is to be kept."""
     with open(path, "rb") as file:
         _verify(file)
+    content = loads(str(path))
+    header.check(content, header.FILE)
+    return content
+
+
+def loads(source: str | bytes) -> dict[str, Any]:
+    """What a file, or the result of `dumps`, holds."""
     try:
-        content: dict[str, Any] = _open(str(path))
+        content: dict[str, Any] = _open(source)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
-            f"holds {_unreadable(str(path))}, which could not be loaded without running code; "
+            f"holds {_unreadable(source)}, which could not be loaded without running code; "
             "if it is yours, allow it with torch.serialization.add_safe_globals"
         ) from error
     except (OSError, MemoryError):
         raise
     except Exception as error:  # an archive of something else can fail in any way
         raise CheckpointError(f"not made by {header.FILE}: torch cannot open it") from error
-    header.check(content, header.FILE)
     return content
 
 
@@ -67,13 +86,18 @@ def _dump(content: dict[str, Any], file: BinaryIO) -> None:
         raise
 
 
-def _open(name: str) -> Any:
-    return torch.load(name, map_location="cpu", weights_only=True, mmap=True)
+def _readable(source: str | bytes) -> str | BinaryIO:
+    return source if isinstance(source, str) else io.BytesIO(source)
 
 
-def _unreadable(name: str) -> str:
+def _open(source: str | bytes) -> Any:
+    return torch.load(_readable(source), map_location="cpu", weights_only=True, mmap=isinstance(source, str))
+
+
+def _unreadable(source: str | bytes) -> str:
     try:
-        return listing(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(name))) or "an object"
+        unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(_readable(source))
+        return listing(sorted(unsafe)) or "an object"
     except pickle.UnpicklingError:
         return "an object"
 

@@ -21,6 +21,11 @@ def check(saved: Any, kind: str) -> None:
     """Raise unless `saved` is a whole record of this kind, in a format that this version reads."""
     from surestep.checkpoint import schema  # so that `import surestep` does not wait for pydantic
 
+    check_format(saved, kind)
+    schema.validate(saved, schema.File if kind == FILE else schema.State)
+
+
+def check_format(saved: Any, kind: str) -> None:
     found = saved.get("kind") if isinstance(saved, Mapping) else None
     if not isinstance(found, str) or found != kind:
         raise CheckpointError(f"not made by {kind}{_advice(saved, found)}")
@@ -28,7 +33,6 @@ def check(saved: Any, kind: str) -> None:
         raise CheckpointError(
             f"in format {number}, but this version of surestep reads up to format {FORMAT}; upgrade surestep"
         )
-    schema.validate(saved, schema.File if kind == FILE else schema.State)
 
 
 def _advice(saved: Any, found: object) -> str:

@@ -11,35 +11,53 @@ from torch.optim import Optimizer
 
 from surestep.checkpoint.matching import Names, match
 from surestep.checkpoint.values import plain, revived
+from surestep.distributed import is_partitioned, own_part
 from surestep.errors import CheckpointError
 from surestep.kernels.records import HALF
 from surestep.optim.base import MASTER, Keeper, parameters
 from surestep.optim.fused import Fused
 from surestep.optim.masters import MasterWeights
+from surestep.optim.storage import OPTIONS, SCALES, SEED, decoded, untied
 from surestep.schedule import innermost
+from surestep.shards import cut_like, is_sharded
 
 Record = dict[str, Any]
 
-# The options of ours that say how state is stored, with the one way that this version reads.
-_STORAGE = {"master": "fp32", "moments": "fp32"}
 # These say how an update is computed, not what it is, so the resumed run keeps its own.
 _LOCAL = "params", "param_names", "foreach", "fused", "capturable", "differentiable"
 
 
 def kind(optimizer: Optimizer) -> str:
     """Ours share the names of torch's, so that each loads what the other saved."""
-    return type(innermost(optimizer)).__name__
+    return type(innermost(own_part(optimizer))).__name__
 
 
 def gather(optimizer: Optimizer, names: Names) -> tuple[Record, dict[str, Tensor]]:
-    """The optimizer's record, and its masters."""
-    other = {**optimizer.state_dict()}
+    """The optimizer's record, and its masters. Under ZeRO, those of this rank's partition."""
+    if not is_partitioned(optimizer):
+        return _gather(optimizer, names)
+    part = own_part(optimizer)
+    _copy_options(optimizer.param_groups, part)
+    record, masters = _gather(part, names)
+    for saved, group in zip(record["groups"], optimizer.param_groups, strict=True):
+        saved["params"] = [names.of[param] for param in group["params"]]
+    return {**record, "partition": [names.of[param] for param in parameters(part)]}, masters
+
+
+def _copy_options(groups: Sequence[Record], optimizer: Optimizer) -> None:
+    """ZeRO and the optimizer inside it each have groups. A scheduler writes to the outer ones."""
+    for source, target in zip(groups, optimizer.param_groups, strict=True):
+        target.update({key: value for key, value in source.items() if key not in ("params", "param_names")})
+
+
+def _gather(optimizer: Optimizer, names: Names) -> tuple[Record, dict[str, Tensor]]:
+    other = {**(optimizer._stored_state_dict() if isinstance(optimizer, Fused) else optimizer.state_dict())}
     entries, groups = {**other.pop("state")}, other.pop("param_groups")
     record: Record = {"kind": kind(optimizer), "groups": [], "state": {}}
     masters = {}
     for group, packed in zip(optimizer.param_groups, groups, strict=True):
         members = [names.of[param] for param in group["params"]]
-        storage = {key: packed[key] for key in _STORAGE} if isinstance(optimizer, Fused) else {}
+        storage = {key: packed[key] for key in OPTIONS} if isinstance(optimizer, Fused) else {}
         options = {key: value for key, value in packed.items() if key not in (*_LOCAL, *storage)}
         record["groups"].append({"params": members, "options": options, "storage": storage})
         for name, key in zip(members, packed["params"], strict=True):
@@ -55,10 +73,33 @@ def gather(optimizer: Optimizer, names: Names) -> tuple[Record, dict[str, Tensor
 def check_storage(record: Record) -> None:
     for group in record["groups"]:
         for option, value in group["storage"].items():
-            if value != _STORAGE.get(option):
+            if value not in OPTIONS.get(option, ()):
                 raise CheckpointError(
                     f"saved with {option}={value!r}, which this version cannot read; upgrade surestep"
                 )
+
+
+def check_partition(optimizer: Optimizer, record: Record, names: Names, recast: Collection[str]) -> None:
+    if "partition" not in record:
+        return
+    owned = {names.of[param] for param in parameters(own_part(optimizer))}
+    if recast or not owned <= set(map(names.current, record["partition"])):
+        raise CheckpointError(
+            "holds one rank's partition of a ZeroRedundancyOptimizer, for that rank in that precision; "
+            "surestep.save and surestep.load can move it"
+        )
+
+
+def has_blocks(entry: Any) -> bool:
+    """Whether a parameter's state has 8-bit moments, which have to be decoded before they can be cut."""
+    return isinstance(entry, dict) and any(isinstance(key, str) and key.endswith(SCALES) for key in entry)
+
+
+def _fitted(name: str, param: Tensor | None, entry: Any) -> Any:
+    if not (is_sharded(param) and isinstance(entry, dict)):
+        return entry
+    entry = decoded(name, entry) if has_blocks(entry) else entry
+    return {key: cut_like(param, value) for key, value in entry.items()}
 
 
 def group_order(optimizer: Optimizer, record: Record, names: Names) -> list[int]:
@@ -92,19 +133,31 @@ def restore(
     recast: Collection[str],
 ) -> None:
     """Load a copy of a record, through the optimizer's own `load_state_dict`."""
+    if is_partitioned(optimizer):
+        restore(own_part(optimizer), record, order, names, masters, recast)
+        _copy_options(own_part(optimizer).param_groups, optimizer)
+        return
     copy = not isinstance(optimizer, Keeper)  # torch's would keep the tensors that it is given
-    saved = names.rekeyed(record["state"])
+    saved = {k: _fitted(k, names.tensors.get(k), v) for k, v in names.rekeyed(record["state"]).items()}
     entries, groups = revived(record["shared"]), []
     keys = {param: key for key, param in enumerate(parameters(optimizer))}
     for own, number in zip(optimizer.param_groups, order, strict=True):
+        storage = record["groups"][number]["storage"]
         group = _options(own, record["groups"][number]["options"])
+        if isinstance(optimizer, Fused):  # it reads how the state was stored, and keeps its own way
+            group |= {**dict.fromkeys(OPTIONS, "fp32"), **storage}
         groups.append({**group, "params": [keys[param] for param in own["params"]]})
-    for param, key in keys.items():
-        name = names.of[param]
-        if name in saved:
-            entries[key] = revived(saved[name], copy)
-        if isinstance(optimizer, Keeper) and param.dtype in HALF and name in masters:
-            entries[key] = {**entries.get(key, {}), MASTER: masters[name]}
+        for param in own["params"]:
+            name, key = names.of[param], keys[param]
+            if name in saved:
+                entries[key] = revived(saved[name], copy)
+                if storage and not isinstance(optimizer, Fused):  # as the torch namesake keeps it
+                    entries[key] = {k: v for k, v in decoded(name, entries[key]).items() if k != SEED}
+            if isinstance(optimizer, Keeper) and param.dtype in HALF and name in masters:
+                master = masters[name]
+                if storage.get("master") == "split" and (name in recast or not isinstance(optimizer, Fused)):
+                    master = untied(master.float(), away=name not in recast)  # only bf16 was really split
+                entries[key] = {**entries.get(key, {}), MASTER: master}
     optimizer.load_state_dict({**revived(record["other"]), "state": entries, "param_groups": groups})
     if not isinstance(optimizer, Fused):
         for param, key in keys.items():
@@ -114,12 +167,15 @@ def restore(
 
 def undoing(optimizer: Optimizer) -> Callable[[], None]:
     """The way back from a `restore`. Loading replaces tensors and writes to none, so nothing is copied."""
+    options, outer = [{**group} for group in optimizer.param_groups], optimizer
+    optimizer = own_part(optimizer)
     state, groups = {**optimizer.state}, optimizer.param_groups
     keepers = [optimizer] if isinstance(optimizer, MasterWeights) else []  # ours have theirs in `state`
     masters = [(keeper, p, keeper._master(p)) for keeper in keepers for p in parameters(keeper)]
 
     def undo() -> None:
         optimizer.state, optimizer.param_groups = defaultdict(dict, state), groups
+        _copy_options(options, outer)
         for keeper, param, master in masters:
             keeper._set_master(param, None if master is None else master.detach())
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from surestep.kernels.formats import split
 from surestep.kernels.records import wide
 
 
@@ -27,6 +28,8 @@ class Refinement:
             if param.shape == master.shape:
                 weight, master = param.data, master.to(param.device)  # `.data`: a graph may already hold it
                 untouched = master.to(dtype).to(weight.dtype) == weight
+                if dtype == torch.bfloat16:  # a split master's weight is the other neighbour at some ties
+                    untouched |= split(master)[0].to(weight.dtype) == weight
                 weight.copy_(torch.where(untouched, master, weight.to(wide(weight.dtype))))
 
     def finish(self) -> None:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, InstanceOf, TypeAdapter, ValidationError
 from torch import Tensor
-from typing_extensions import TypedDict  # pydantic does not take typing's before Python 3.12
+from typing_extensions import NotRequired, TypedDict  # pydantic does not take typing's before Python 3.12
 
 from surestep.errors import CheckpointError, listing
 
@@ -38,6 +38,7 @@ class Optimizer(TypedDict):
     state: dict[str, Any]
     shared: dict[Any, Any]
     other: dict[Any, Any]
+    partition: NotRequired[list[str]]
 
 
 class Scheduler(TypedDict):
@@ -66,6 +67,14 @@ class Window(TypedDict):
     sums_divisor: Positive
 
 
+class Agreement(TypedDict):
+    rank: Count
+    engine: str
+    divisor: Positive | None
+    weighty: Count
+    wrappers: dict[str, list[bool]]
+
+
 class State(TypedDict):
     format: Natural
     ranks: Natural
@@ -78,6 +87,7 @@ class State(TypedDict):
     loss_scale: LossScale
     window: Window | None
     running_stats: Tensors
+    agreement: NotRequired[Agreement]
 
 
 class Model(TypedDict):

@@ -13,12 +13,14 @@ from surestep.checkpoint import header, optimizers
 from surestep.checkpoint.matching import Names, match, match_kinds, shapes
 from surestep.checkpoint.refinement import Refinement
 from surestep.checkpoint.values import plain, revived
+from surestep.engines import Engine
 from surestep.errors import CheckpointError
 from surestep.kernels.records import HALF
 from surestep.loss_scale import Scaler
 from surestep.progress import Progress
 from surestep.roster import Roster
 from surestep.running_stats import RunningStats
+from surestep.shards import cut_like, local
 from surestep.window import Window
 
 
@@ -33,6 +35,7 @@ class Parts(NamedTuple):
     window: Window
     stats: RunningStats
     refinement: Refinement
+    engine: Engine
 
 
 def dtype_name(dtype: object) -> str:
@@ -48,7 +51,8 @@ def gather(parts: Parts) -> dict[str, Any]:
     gathered = [optimizers.gather(optimizer, names) for optimizer in parts.optimizers]
     return {
         **header.header(header.STATE),
-        "ranks": 1,
+        "ranks": parts.engine.ranks.size,
+        **({"agreement": agreement} if (agreement := parts.window.agreement()) else {}),
         **parts.progress.state(),
         "parameters": {
             name: {"shape": list(param.shape), "dtype": dtype_name(param.dtype)}
@@ -70,8 +74,9 @@ def gather(parts: Parts) -> dict[str, Any]:
 
 def restore(parts: Parts, state: Any) -> None:
     with about("state"):
-        loading = Loading(parts, state)
-        with whole_or_absent() as undo:
+        with parts.engine.ranks.together():
+            loading = Loading(parts, state)
+        with whole_or_absent() as undo, parts.engine.ranks.together():
             loading.attempt(undo)
     loading.commit(model_loaded=False)
 
@@ -112,6 +117,7 @@ class Loading:
             **{key: self.names.rekeyed(state["window"][key]) for key in ("gradients", "sums")},
         }
         self._check()
+        self.masters = {name: cut_like(self.params[name], master) for name, master in self.masters.items()}
         self.orders = [
             optimizers.group_order(optimizer, record, self.names)
             for optimizer, record in zip(parts.optimizers, state["optimizers"], strict=True)
@@ -122,6 +128,8 @@ class Loading:
             for name, param in self.params.items()
             if (dtype := self.described[name]["dtype"]) != dtype_name(param.dtype)
         }
+        for optimizer, record in zip(parts.optimizers, state["optimizers"], strict=True):
+            optimizers.check_partition(optimizer, record, self.names, self.recast)
 
     def _check(self) -> None:
         parts, state, here = self.parts, self.state, shapes(self.params)
@@ -137,8 +145,22 @@ class Loading:
         held = [self.window["gradients"], self.window["sums"]] if self.window else []
         for tensors in (self.masters, *held):
             match("its own list of parameters", {k: here[k] for k in tensors if k in here}, shapes(tensors))
-        if self.window and state["ranks"] != 1:
-            raise CheckpointError(f"saved in an open window on {state['ranks']} ranks; resume it on as many")
+        if self.window:
+            self._check_ranks()
+
+    def _check_ranks(self) -> None:
+        """An open window holds gradients that are one rank's, in its engine's form."""
+        engine, size = self.parts.engine, self.state["ranks"]
+        saved = self.state.get("agreement", {"rank": 0, "engine": Engine.name})
+        if size != engine.ranks.size:
+            raise CheckpointError(f"saved in an open window on {size} ranks; resume it on as many")
+        if saved["engine"] != engine.name:
+            raise CheckpointError(
+                f"saved in an open window with the engine {saved['engine']!r}, not {engine.name!r}; "
+                "resume it with the same, or save between windows"
+            )
+        if saved["rank"] != engine.ranks.rank:
+            raise CheckpointError(f"the open window of rank {saved['rank']}; give each rank its own state")
 
     def attempt(self, undo: ExitStack) -> None:
         """Load the optimizers and the schedulers, which may still refuse."""
@@ -157,10 +179,11 @@ class Loading:
         parts.scaler.load(state["loss_scale"])
         rescale = float(parts.scaler.scale) / state["loss_scale"]["scale"]
         parts.window.load(self.window, parts.roster, rescale, bool(self.recast))
+        parts.window.agree(state.get("agreement"))
         stats = {self.names.tensors[name]: saved for name, saved in self.stats.items()}
         parts.stats.load(stats, bool(self.window), model_loaded)
         parts.refinement.start(
-            (self.params[name], self.masters[name], _HALF[dtype])
+            (local(self.params[name]), local(self.masters[name]), _HALF[dtype])
             for name, dtype in self.recast.items()
             if dtype in _HALF and name in self.masters
         )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from surestep.checkpoint.matching import match, shapes
 from surestep.names import state_names
+from surestep.shards import cut_like
 
 
 def _named(model: nn.Module) -> dict[str, Any]:
@@ -50,7 +51,8 @@ def restore(model: nn.Module, saved: dict[str, Any]) -> None:
         if name not in saved["state"]:
             del state[key]
         else:  # a module keeps its extra state as it is given, and copies the rest
-            state[key] = deepcopy(saved["state"][name]) if _is_extra(name) else saved["state"][name]
+            value = saved["state"][name]
+            state[key] = deepcopy(value) if _is_extra(name) else cut_like(state[key], value)
     model.load_state_dict(state, strict=not saved["left_out"])
 
 

@@ -12,8 +12,9 @@ import torch
 import typer
 from torch import Tensor
 
-from surestep.checkpoint import archive
+from surestep.checkpoint import files, folder
 from surestep.checkpoint.state import about
+from surestep.distributed import Ranks
 from surestep.errors import CheckpointError, listing
 
 Row = tuple[str, str]
@@ -22,11 +23,11 @@ _CHUNK = 1 << 22  # elements tested at a time, so that a large tensor takes no l
 _MOST = 20  # tensors that are listed as not finite
 
 
-def inspect(path: Annotated[Path, typer.Argument(help="A file that surestep.save wrote.")]) -> None:
+def inspect(path: Annotated[Path, typer.Argument(help="A file or folder that surestep.save wrote.")]) -> None:
     """Check a checkpoint and print what it holds. The model is not needed."""
     try:
         with about(path):
-            content = archive.read(path)
+            content = files.read(path, Ranks())
     except (CheckpointError, OSError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None
@@ -37,8 +38,11 @@ def inspect(path: Annotated[Path, typer.Argument(help="A file that surestep.save
 def _rows(path: Path, content: dict[str, Any]) -> Iterator[Row]:
     extra = content["extra"]
     keys = listing(list(map(str, extra))) if isinstance(extra, dict) else type(extra).__name__
-    yield "file", f"{path}, {_bytes(path.stat().st_size)}, checksums match"
+    kind, size = ("folder", folder.size(path)) if path.is_dir() else ("file", path.stat().st_size)
+    yield kind, f"{path}, {_bytes(size)}, checksums match"
     yield "format", str(content["format"])
+    if path.is_dir():
+        yield "ranks", f"{content['trained'][0]['stepper']['ranks']}; where they differ, this shows rank 0"
     yield "extra", "none" if extra is None else keys
     for number, trained in enumerate(content["trained"]):
         if len(content["trained"]) > 1:
