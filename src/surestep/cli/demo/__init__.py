@@ -26,6 +26,9 @@ def demo(
         ),
     ] = None,
     device: Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.")] = "cpu",
+    engine: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Under torchrun: ddp or fsdp2.", show_default="ddp")
+    ] = None,
     seed: Annotated[
         int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Of the weights, batches and sample.")
     ] = 0,
@@ -42,4 +45,4 @@ def demo(
     """Train a small byte-level transformer on real text, in under a minute."""
     from surestep.cli.demo.run import run  # not at the top: --help needs none of it
 
-    run(text, steps, accumulate, precision, device, seed, checkpoint, as_json)
+    run(text, steps, accumulate, precision, device, engine, seed, checkpoint, as_json)

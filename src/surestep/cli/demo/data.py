@@ -30,18 +30,27 @@ class Batch(NamedTuple):
 class Corpus:
     """Lines as UTF-8, the long ones wrapped to fit the context.
 
-    `batch(n)` depends on `n` and the seed alone, so a position in the data is one number.
+    `batch(n)` depends on `n` and the seed alone, so a position in the data is one number. With several ranks,
+    `share` is this rank and their number, and they take the batches in turn.
     """
 
     def __init__(
-        self, lines: Iterable[str], *, batch_size: int = 8, seed: int = 0, device: torch.device | str = "cpu"
+        self,
+        lines: Iterable[str],
+        *,
+        batch_size: int = 8,
+        seed: int = 0,
+        device: torch.device | str = "cpu",
+        share: tuple[int, int] = (0, 1),
     ) -> None:
         self.lines: list[bytes] = [piece for line in lines for piece in _PIECE.findall(line.encode())]
-        self.batch_size, self.seed, self.device = batch_size, seed, device
+        self.batch_size, self.seed, self.device, self.share = batch_size, seed, device, share
 
     def batch(self, n: int) -> Batch:
         """Micro-batch `n`. Each row is one line, which follows a newline and ends with one."""
-        picks = np.random.default_rng([self.seed, n]).integers(len(self.lines), size=self.batch_size)
+        rank, ranks = self.share
+        generator = np.random.default_rng([self.seed, n * ranks + rank])
+        picks = generator.integers(len(self.lines), size=self.batch_size)
         lines = [self.lines[pick] for pick in picks]
         inputs = np.full((self.batch_size, CONTEXT), NEWLINE, np.int64)
         targets = np.full((self.batch_size, CONTEXT), PADDING, np.int64)

@@ -11,6 +11,12 @@ from surestep.cli.demo.data import CONTEXT, NEWLINE, PADDING, Batch
 BYTES = 256
 
 
+def loss_of(model: nn.Module, batch: Batch) -> Tensor:
+    """The mean cross entropy over the batch's tokens. Under DDP, it is the wrapper that has to be called."""
+    logits = model(batch.inputs)
+    return F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten(), ignore_index=PADDING)
+
+
 class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -50,9 +56,7 @@ class ByteTransformer(nn.Module):
         return logits.float()
 
     def loss(self, batch: Batch) -> Tensor:
-        """The mean cross entropy over the batch's tokens."""
-        logits = self(batch.inputs)
-        return F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten(), ignore_index=PADDING)
+        return loss_of(self, batch)
 
     @torch.no_grad()
     def sample(self, lines: int, *, temperature: float = 0.5, seed: int = 0) -> list[str]:

@@ -9,12 +9,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
 import surestep
-from surestep.checkpoint import archive
+from surestep.checkpoint import archive, spread
 from surestep.checkpoint.state import about
 from surestep.cli.demo.data import Corpus
-from surestep.cli.demo.model import ByteTransformer
 from surestep.cli.demo.training import train
+from surestep.distributed import Ranks
 
 
 class CannotSave(ValueError):
@@ -30,9 +33,9 @@ class Stopped(Exception):
 class Journey:
     """A run, over however many processes it takes. With no `path` it is never saved."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
-        extra = _extra(path) if path and path.exists() else {}
+    def __init__(self, path: Path | None, ranks: Ranks) -> None:
+        self._path, self._ranks = path, ranks
+        extra = _extra(path, ranks) if path and ranks.value_of(0, path.exists()) else {}
         self.options: dict[str, Any] = extra.get("options", {})
         self.position: int = extra.get("position", 0)  # the next micro-batch
         self.seconds: float = extra.get("seconds", 0.0)
@@ -48,17 +51,18 @@ class Journey:
         return " ".join(f"--{key} {value}" for key, value in before.items() if value != options.get(key))
 
     def train(
-        self, model: ByteTransformer, stepper: surestep.Stepper, corpus: Corpus, steps: int
+        self, model: nn.Module, stepper: surestep.Stepper, corpus: Corpus, steps: int
     ) -> Iterator[surestep.Report]:
         start = time.perf_counter() - self.seconds
 
         def between(position: int) -> None:
             self.position, self.seconds = position, time.perf_counter() - start
-            if signals:
+            # A signal reaches each rank at another moment, and all have to save at the same.
+            if self._path and (number := self._ranks.total(torch.tensor(max(signals, default=0)), True)):
                 self._save(stepper)
                 raise Stopped(
                     f"saved {self._path} after update {stepper.updates}; run the same command to go on",
-                    signals[0],
+                    int(number),
                 )
 
         with _noting((signal.SIGINT, signal.SIGTERM) if self._path else ()) as signals:
@@ -78,11 +82,11 @@ class Journey:
             raise CannotSave(f"--checkpoint {self._path}: {error.strerror or error}") from None
 
 
-def _extra(path: Path) -> dict[str, Any]:
+def _extra(path: Path, ranks: Ranks) -> dict[str, Any]:
     """What the demo keeps in a checkpoint. It is needed to build the stepper, so before `surestep.load`."""
     try:
         with about(f"--checkpoint {path}"):
-            extra = archive.read(path)["extra"]
+            extra = (spread.outline(path, ranks)[0] if path.is_dir() else archive.read(path))["extra"]
     except OSError as error:
         raise ValueError(f"--checkpoint {path}: {error.strerror or error}; give the name of a file") from None
     if not (isinstance(extra, dict) and extra.keys() >= {"options", "position", "seconds", "reports"}):

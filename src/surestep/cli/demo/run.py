@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ import typer
 import surestep
 from surestep.cli.bench.contenders import RULES, ours, tuned, usual
 from surestep.cli.bench.timing import race, tensors
+from surestep.cli.demo import launch
 from surestep.cli.demo.data import Corpus
 from surestep.cli.demo.hardware import fast_precision, find_device, slowdown
 from surestep.cli.demo.model import ByteTransformer
@@ -20,6 +21,8 @@ from surestep.cli.demo.resuming import CannotSave, Journey, Stopped
 from surestep.cli.demo.screen import Screen
 from surestep.cli.demo.text import python_manual, read_text
 from surestep.cli.demo.training import make_stepper
+from surestep.distributed import Ranks
+from surestep.shards import is_sharded
 
 ROUNDS = 51
 
@@ -30,18 +33,37 @@ def run(
     accumulate: int,
     forced_precision: str | None,
     device_name: str,
+    engine: str | None,
+    seed: int,
+    checkpoint: Path | None,
+    as_json: bool,
+) -> None:
+    with launch.first_rank_printing(), ExitStack() as stack:
+        with _ending_on(ValueError, status=2):
+            engine, device = launch.find_engine(engine), find_device(launch.own_device(device_name))
+            ranks = stack.enter_context(launch.joined(device))
+        _run(path, steps, accumulate, forced_precision, device, engine, ranks, seed, checkpoint, as_json)
+
+
+def _run(
+    path: Path | None,
+    steps: int,
+    accumulate: int,
+    forced_precision: str | None,
+    device: torch.device,
+    engine: str | None,
+    ranks: Ranks,
     seed: int,
     checkpoint: Path | None,
     as_json: bool,
 ) -> None:
     with _ending_on(ValueError, status=2):
         text = python_manual() if path is None else read_text(path)
-        device = find_device(device_name)
         backend = surestep.backend(device)
-        journey = Journey(checkpoint)
+        journey = Journey(checkpoint, ranks)
         precision = forced_precision
         if precision is None:  # a timing picks it, and might pick another for the second half of a run
-            precision = journey.options.get("precision") or fast_precision(device)
+            precision = journey.options.get("precision") or ranks.value_of(0, fast_precision(device))
         if (factor := slowdown(precision, device)) > 2:
             Screen(stderr=True).complain(
                 "warning",
@@ -50,9 +72,10 @@ def run(
             )
 
     torch.manual_seed(seed)
-    corpus = Corpus(text.lines, seed=seed, device=device)
+    corpus = Corpus(text.lines, seed=seed, device=device, share=(ranks.rank, ranks.size))
     model = ByteTransformer().to(device)
-    stepper = make_stepper(model, steps=steps, precision=precision, accumulate=accumulate)
+    wrapped, optimizer, stepped_in = launch.prepare(model, engine, precision)
+    stepper = make_stepper(wrapped, optimizer, steps=steps, precision=stepped_in, accumulate=accumulate)
     options = {
         "text": text.name,
         "steps": steps,
@@ -63,7 +86,7 @@ def run(
     with _ending_on(ValueError, status=2):
         if changed := journey.begin(stepper, options):
             Screen(stderr=True).complain("warning", f"{checkpoint} was saved with {changed}; going on anyway")
-    reports = journey.train(model, stepper, corpus, steps)
+    reports = journey.train(wrapped, stepper, corpus, steps)
 
     with _ending_on((surestep.DivergenceError, CannotSave), status=1), _ending_when_stopped():
         if as_json:
@@ -79,19 +102,21 @@ def run(
                 "precision": precision + ("" if forced_precision else ", picked for this hardware"),
                 "device": f"{device}, with the {backend} back end",
             }
+            | ({"ranks": f"{ranks.size} under {engine}, each with such a window"} if engine else {})
             | ({"resumed": f"{checkpoint}, at update {stepper.updates}"} if journey.position else {})
         )
         screen.follow(reports, steps)
         screen.losses(journey.reports, journey.seconds)
 
+    weights = [(p.full_tensor() if is_sharded(p) else p).detach() for p in model.parameters()]
     with stepper.forward():
         screen.sample(model.sample(6, seed=seed))
-    screen.times(_time_update(model), ROUNDS)
+    if ranks.rank == 0:
+        screen.times(_time_update(weights), ROUNDS)
 
 
-def _time_update(model: ByteTransformer) -> dict[str, float]:
+def _time_update(weights: list[torch.Tensor]) -> dict[str, float]:
     """Median milliseconds of each recipe, on its own copy of the parameters and on the same gradients."""
-    weights = [param.detach() for param in model.parameters()]
     _, gradients = tensors([weight.shape for weight in weights], torch.float32, weights[0].device)
     recipes = {"surestep": ours, "usual": usual, "tuned": tuned}
     return race({name: make(weights, RULES["adamw"]) for name, make in recipes.items()}, gradients, ROUNDS)

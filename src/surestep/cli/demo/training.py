@@ -4,17 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from torch import nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 import surestep
 from surestep.cli.demo.data import Corpus
-from surestep.cli.demo.model import ByteTransformer
+from surestep.cli.demo.model import loss_of
 
 LR, BETAS, WEIGHT_DECAY, CLIP_NORM = 6e-3, (0.9, 0.95), 0.1, 1.0
 
 
-def make_stepper(model: ByteTransformer, *, steps: int, precision: str, accumulate: int) -> surestep.Stepper:
-    optimizer = surestep.AdamW(surestep.groups.no_decay(model, WEIGHT_DECAY), lr=LR, betas=BETAS)
+def make_optimizer(model: nn.Module) -> Optimizer:
+    return surestep.AdamW(surestep.groups.no_decay(model, WEIGHT_DECAY), lr=LR, betas=BETAS)
+
+
+def make_stepper(
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    steps: int,
+    precision: str | None,
+    accumulate: int,
+) -> surestep.Stepper:
+    optimizer = optimizer or make_optimizer(model)
     # The rate rises over the first tenth of the run, holds, and falls to zero over the second half.
     scheduler = LambdaLR(optimizer, lambda k: min(10 * (k + 1) / steps, 1, 2 * (1 - k / steps)))
     return surestep.Stepper(
@@ -23,7 +36,7 @@ def make_stepper(model: ByteTransformer, *, steps: int, precision: str, accumula
 
 
 def train(
-    model: ByteTransformer,
+    model: nn.Module,
     stepper: surestep.Stepper,
     corpus: Corpus,
     steps: int,
@@ -38,7 +51,7 @@ def train(
     while stepper.updates < steps:
         batch = corpus.batch(n)
         with stepper.forward():
-            loss = model.loss(batch)
+            loss = loss_of(model, batch)
         # Lines differ in length. With the weight, every token of a window counts the same.
         if report := stepper.step(loss, weight=batch.tokens):
             yield report
