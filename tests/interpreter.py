@@ -1,11 +1,15 @@
 """Triton's interpreter, made stricter and quicker for the tests."""
 
+import dataclasses
+
 from triton.runtime import interpreter
 
 
 def adjust():
     _check_alignment_hints()
     _patch_once_per_launch()
+    builder = interpreter.interpreter_builder  # it would work out overflow checks that it then drops
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def _check_alignment_hints():

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import surestep
-from surestep.kernels import transfer
+from surestep.kernels import choice, table, transfer
 from surestep.loss_scale import Scaler
 
 aten = torch.ops.aten
 
 
 def caller():
-    """The innermost module on the stack that is neither torch's nor this one, or else this one."""
+    """The module that called the caller, looking through torch's own frames."""
     frame = sys._getframe(2)
     while frame.f_globals["__name__"].partition(".")[0] == "torch":
         frame = frame.f_back
@@ -58,6 +59,20 @@ class Copies(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+@contextmanager
+def syncing(mode):
+    """On a GPU, torch itself can tell of a wait."""
+    if not torch.cuda.is_available():
+        yield
+        return
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
 @pytest.fixture
 def no_waiting(gpu, monkeypatch):
     """A context in which the host may wait only for a copy that was queued before it began."""
@@ -73,7 +88,8 @@ def no_waiting(gpu, monkeypatch):
         def checked_arrival(self):
             if self in queued[earlier:]:
                 raise RuntimeError("reading the update that was just queued is synchronizing")
-            return arrival(self)
+            with syncing("default"):
+                return arrival(self)
 
         earlier = len(queued)
         with monkeypatch.context() as patch:
@@ -81,12 +97,9 @@ def no_waiting(gpu, monkeypatch):
             if gpu.type == "cpu":
                 with Reads(), Copies():
                     yield
-                return
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                yield
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
+            else:
+                with syncing("error"):
+                    yield
 
     monkeypatch.setattr(transfer.Readback, "__init__", noted_start)
     return context
@@ -116,7 +129,7 @@ WINDOWS = [
 ]
 
 
-def train(device, context, *, tensor_weights=True, tensor_lr=False):
+def train(device, context, *, tensor_weights=True, tensor_lr=False, precision="fp16-true"):
     torch.manual_seed(0)
     model = Net().to(device)
     optimizer = surestep.AdamW(
@@ -125,7 +138,7 @@ def train(device, context, *, tensor_weights=True, tensor_lr=False):
     stepper = surestep.Stepper(
         model,
         optimizer,
-        precision="fp16-true",
+        precision=precision,
         accumulate=2,
         clip_norm=0.5,
         clip_value=0.75,
@@ -191,6 +204,32 @@ def test_what_is_read_just_after_a_skip_is_already_right(gpu):
         read()
         assert optimizer.param_groups[0]["lr"] == 0.5
         assert (stepper.updates, stepper.schedulers[0].last_epoch) == (1, 1)
+
+
+class Crossings(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        devices = {leaf.device for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)}
+        assert len(devices) < 2 or caller() == transfer.__name__, f"{func} mixes devices"
+        return result
+
+
+@pytest.mark.parametrize("options", [{}, {"tensor_weights": False}], ids=str)
+def test_only_transfers_cross_to_a_device_that_is_not_the_cpu(monkeypatch, options):
+    """The interpreter cannot tell the host from the device. The meta device can, and cannot be read."""
+    pytest.importorskip("triton")
+    from surestep.kernels.gpu import GPU, Kernel
+
+    def launch(kernel, device, programs, *arguments):
+        assert all(argument.is_meta for argument in arguments if isinstance(argument, Tensor))
+
+    kernels = GPU("meta")
+    monkeypatch.setattr(choice, "_load", lambda *_: kernels)
+    monkeypatch.setattr(Kernel, "launch", launch)
+    monkeypatch.setattr(table, "address_of", id)
+    monkeypatch.setattr(transfer.Readback, "arrival", lambda self: torch.zeros(self._values.shape))
+    stepper, _ = train(torch.device("meta"), Crossings, precision="bf16-true", **options)
+    assert stepper.updates == len(WINDOWS)
 
 
 PLANTS = {

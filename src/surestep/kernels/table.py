@@ -26,7 +26,6 @@ strides_of = Tensor.stride
 size_of = Tensor.numel
 dtype_of = attrgetter("dtype")
 device_of = attrgetter("device")
-bytes_of = attrgetter("nbytes")
 
 
 def geometry(tensors: Sequence[Tensor]) -> list[list[Any]]:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import cache
 from itertools import chain
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -24,7 +25,7 @@ from surestep.kernels.table import CHUNK, Integers, Shape, Table, addresses, siz
 from surestep.kernels.transfer import refuse_capture, send
 
 _NORMS = {2.0: "2", 1.0: "1", math.inf: "inf"}
-_BLOCKS = CHUNK // words.BLOCK.value  # in a chunk
+_BLOCK: int = words.BLOCK.value
 
 # For `restore`: the integer as wide as a dtype, and the bits of its exponent.
 _BITS = {
@@ -65,6 +66,14 @@ def _restoring(dtype: torch.dtype) -> Kernel:
     return Kernel(updates.restore, *_BITS[dtype])
 
 
+def _blocks(shape: Shape) -> int:
+    """Every chunk has a program for each block that it could hold, but for the last."""
+    if not len(shape.chunks):
+        return 0
+    _, start, stop = shape.chunks[-1].tolist()
+    return -(-((len(shape.chunks) - 1) * CHUNK + int(stop - start)) // _BLOCK)
+
+
 def _upload(array: Integers, device: torch.device) -> Tensor:
     refuse_capture()
     return send(torch.from_numpy(array), device)
@@ -82,7 +91,7 @@ def _number(value: float | Tensor, device: torch.device) -> float | Tensor:
 def _with_coefficients(pointers: Integers, rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
     """A table followed by rows of float64, in one copy. What only a device knows is filled in there."""
     values = list(chain.from_iterable(rows))
-    hidden = {}
+    hidden: dict[int, Any] = {}
     if any(issubclass(kind, Tensor) for kind in set(map(type, values))):
         hidden = {at: value for at, value in enumerate(values) if _on_device(value)}
         values = [0.0 if at in hidden else float(value) for at, value in enumerate(values)]
@@ -90,7 +99,7 @@ def _with_coefficients(pointers: Integers, rows: Sequence[Sequence[float]], devi
     table = _upload(np.concatenate(parts), device)
     if hidden:
         _, coefficients, places = table.split(list(map(len, parts)))
-        found = torch.cat([send(torch.as_tensor(value), device).reshape(1) for value in hidden.values()])
+        found = torch.cat([send(value.detach(), device).view(1) for value in hidden.values()])
         coefficients.view(torch.float64)[places] = found.double()
     return table
 
@@ -152,14 +161,12 @@ class GPU:
         constants = torch.empty(count, width, dtype=torch.float32, device=device)
         prepare, update = _applying(layout, len(table.columns), len(rows[0]))
         prepare.launch(device, -(-count // updates.ROWS.value), pointers, count, decision, constants)
-        update.launch(device, len(shape.chunks) * _BLOCKS, self._chunks(shape), pointers, decision, constants)
+        update.launch(device, _blocks(shape), self._chunks(shape), pointers, decision, constants)
 
     def add(self, table: Table, factor: float | Tensor) -> None:
         shape, device = table.shape, table.shape.device
         pointers, kernel = _upload(table.pointers(), device), _adding(PLAIN[table.column(GRADIENT)[0].dtype])
-        kernel.launch(
-            device, len(shape.chunks) * _BLOCKS, self._chunks(shape), pointers, _number(factor, device)
-        )
+        kernel.launch(device, _blocks(shape), self._chunks(shape), pointers, _number(factor, device))
 
     def restore(self, buffers: Sequence[Tensor], saved: Sequence[Tensor], decision: Tensor) -> None:
         for (device, dtype), members in partition(map(_restorable, buffers, saved)):
