@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from surestep.kernels.backend import Partials
-from surestep.kernels.formats import healed as healed
 from surestep.kernels.formats import load, noise_for, store
 from surestep.kernels.records import (
     GRADIENT,

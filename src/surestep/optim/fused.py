@@ -153,9 +153,13 @@ class Fused(Keeper):
         """
 
         def export(_: Any, packed: dict[str, Any]) -> None:
-            names, params, states = group_names(self.param_groups), parameters(self), packed["state"]
-            entries = ((key, self._exported(names[key], params[key], states[key])) for key in states)
-            packed["state"] = {key: shards.exported(params[key], entry) for key, entry in entries if entry}
+            states = packed["state"]
+            for key, (name, param) in enumerate(
+                zip(group_names(self.param_groups), parameters(self), strict=True)
+            ):
+                if key in states:
+                    states[key] = shards.exported(param, self._exported(name, param, states[key]))
+            packed["state"] = {key: entry for key, entry in states.items() if entry != {}}
 
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()

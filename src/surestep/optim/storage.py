@@ -206,7 +206,7 @@ def decoded(name: str, state: State) -> State:
 
 def portable(state: State) -> State:
     """A state that says which order its blocks follow, since not every way of saving it keeps strides."""
-    return {**state, **{key + ORDER: order_of(state[key]) for key in MOMENT_KEYS if key + SCALES in state}}
+    return {key + ORDER: order_of(state[key]) for key in MOMENT_KEYS if key + SCALES in state} | state
 
 
 def counter(param: Tensor, value: Any, dtype: torch.dtype) -> Tensor:
