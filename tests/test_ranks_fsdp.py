@@ -67,15 +67,17 @@ def test_adamw_runs_the_kernels_on_the_shards_and_matches_torch():
     assert ours.state[model[0].weight]["exp_avg"].shape == (3, 4)
 
 
-@on(2)
-def test_an_update_costs_two_small_collectives():
-    model = wrap(mlp(), "fsdp2")
+@on(4)
+@pytest.mark.parametrize("engine", ["fsdp2", "hsdp"])
+def test_an_update_costs_two_small_collectives_and_one_more_with_a_hook(engine):
+    model = wrap(mlp(), engine)
     stepper = descend(model, clip_norm=1)
-    for batch in mine(*uneven_batches(2)):
+    for batch, expected in zip(mine(*uneven_batches(2)), (2, 3), strict=True):
         stepper.backward(mse(model, batch))
         before = collectives()
         stepper.flush()
-        assert collectives() - before == 2
+        assert collectives() - before == expected
+        stepper.register_gradient_hook(lambda gradients: None)
 
 
 @on(2)
