@@ -367,3 +367,12 @@ def test_zero_works_where_a_rank_owns_nothing():
     stepper = surestep.Stepper(model, zero(model.parameters(), surestep.SGD, lr=1.0))
     step(stepper, model, w=mine(1, 3))
     assert value(stepper) == -2
+
+
+@on(2)
+def test_zero_starts_split_masters_from_the_values_before_the_cast():
+    tie = 1 + 2**-8  # halfway between two bf16 values
+    model = Point(a=tie, b=tie)
+    optimizer = surestep.cast(model, zero(model.parameters(), master="split"), "bf16-true")
+    stepper = surestep.Stepper(wrap(model), optimizer)
+    assert (value(stepper, "a"), value(stepper, "b")) == (tie, tie)

@@ -1,6 +1,7 @@
 """FSDP2, and `guarded_step` on sharded gradients."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -164,3 +165,29 @@ def test_a_guarded_step_skips_everywhere_for_one_ranks_nan(norm_type, where):
     outcome = surestep.guarded_step(surestep.AdamW(params.items()), norm_type=norm_type)
     assert (outcome.applied, outcome.culprits) == (False, [where])
     assert not flat(map(whole, params.values())).any()
+
+
+@on(2)
+def test_inputs_reach_sharded_parameters():
+    plain, batch = mlp(), uneven_batches(1)[0][0]
+    model = wrap(copy.deepcopy(plain), "fsdp2")
+    stepper, inputs = descend(model), list(model.parameters())
+    with stepper.forward():
+        loss = mse(model, batch)
+    stepper.step(loss, inputs=inputs)
+    mse(plain, batch).backward()
+    torch.testing.assert_close(weights(stepper), flat(p.detach() - p.grad for p in plain.parameters()))
+
+
+@on(4)
+@pytest.mark.parametrize("engine", ["fsdp2", "hsdp"])
+def test_the_state_of_an_open_window_goes_through_torch_save(engine):
+    model = wrap(mlp(), engine)
+    stepper, file = descend(model, accumulate=2), io.BytesIO()
+    with stepper.forward():
+        loss = mse(model, mine(*uneven_batches(1))[0])
+    stepper.step(loss)
+    torch.save(stepper.state_dict(), file)
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)["window"]["gradients"]
+    for name, param in model.named_parameters():
+        assert torch.equal(saved[name].to_local(), param.grad.to_local())

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from surestep.distributed import Ranks, is_partitioned, own_part, replicators
 from surestep.errors import listing
+from surestep.kernels import formats
 from surestep.kernels.records import HALF
 from surestep.names import owners, parameter_names, state_names
 from surestep.optim.base import Keeper, laid_out_like, optimizer_list, parameters
@@ -119,11 +120,15 @@ def cast(
     for param, name in parameter_names(model).items():
         if param in changes and param in keepers and param.requires_grad:
             keepers[param]._admit(name, param, changes[param])
+    # Under ZeRO one rank keeps a residue, but every rank has to round its weight to match it.
+    groups = [group for each in filter(is_partitioned, optimizers) for group in each.param_groups]
+    split = {param for group in groups if group.get("master") == "split" for param in group["params"]}
     for param, dtype in changes.items():
         keeper = keepers.get(param)
         value = full_value(param, keeper)
         param.grad = None
-        param.data = value.to(dtype)
+        halved = dtype == torch.bfloat16 and param.requires_grad and param in split
+        param.data = formats.split(value.float())[0] if halved else value.to(dtype)
         if keeper is not None:
             needed = dtype in HALF and param.requires_grad
             keeper._set_master(param, laid_out_like(param, value, copy=True) if needed else None)

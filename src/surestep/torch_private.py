@@ -161,6 +161,11 @@ class ShardGroup:
         """What autograd sees in their place, from the first forward pass on."""
         return [p._unsharded_param for p in self._group.fsdp_params if hasattr(p, "_unsharded_param")]
 
+    def stand_ins(self) -> dict[int, Tensor]:
+        """The same, by the `id` of the sharded parameter."""
+        gathered = [p for p in self._group.fsdp_params if hasattr(p, "_unsharded_param")]
+        return {id(p.sharded_param): p._unsharded_param for p in gathered}
+
     def at_rest(self) -> bool:
         return bool(self._group.is_sharded)
 

@@ -29,7 +29,7 @@ from surestep.kernels.records import HALF, Reason
 from surestep.kernels.reference import widened
 from surestep.optim.plan import overlapping
 from surestep.roster import Roster
-from surestep.shards import local
+from surestep.shards import as_shard_of, local
 from surestep.sums import Sums, grad_of
 from surestep.torch_private import version
 
@@ -178,7 +178,12 @@ class Window:
             "loss": float(self.loss),
             "weight": float(self.weight),
             "overflows": int(self.overflows),
-            "gradients": {name: p.grad.detach() for name, p in params.items() if p.grad is not None},
+            # Wrapped anew, since `torch.save` cannot write every DTensor that FSDP2 leaves in `.grad`.
+            "gradients": {
+                name: as_shard_of(p, local(p.grad).detach())
+                for name, p in params.items()
+                if p.grad is not None
+            },
             "divisor": self.divisor,
             "sums": {name: held[id(p)].detach() for name, p in params.items() if id(p) in held},
             "sums_divisor": self.sums_divisor,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -85,6 +85,12 @@ class Sharded(Shared):
 
     def leaves(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
         return [*self.unmanaged(params), *(leaf for group in self._groups for leaf in group.unsharded())]
+
+    def in_graph(self, inputs: Any) -> Any:
+        """Autograd never sees a sharded parameter, and would pass over it without a word."""
+        stand_ins = {key: leaf for group in self._groups for key, leaf in group.stand_ins().items()}
+        given = inputs.values() if isinstance(inputs, Mapping) else inputs
+        return [stand_ins.get(id(each), each) for each in ([given] if isinstance(given, Tensor) else given)]
 
     def backward(self, sums: Sums) -> AbstractContextManager[None]:
         if not all(group.averages() for group in self._groups):

@@ -45,6 +45,10 @@ class Shared(Engine):
         """The tensors at which this rank's own gradients arrive."""
         return params
 
+    def in_graph(self, inputs: Any) -> Any:
+        """The `inputs=` of a backward pass, as autograd knows them."""
+        return inputs
+
     def backward(self, sums: Sums) -> AbstractContextManager[None]:
         """The context for a backward pass. The half gradients of earlier ones are in `sums`."""
         raise NotImplementedError
@@ -103,6 +107,8 @@ class SharedWindow(Window):
             own = torch.stack([(self.weight + weight) * self.span, self._weighty + (weight > 0)])
             self._agreed = _divisor(*self._ranks.total(own)).nan_to_num(1, 1, 1)
         self._agreed = self._agreed.to(scale.device)
+        if options.get("inputs") is not None:
+            options = {**options, "inputs": self._engine.in_graph(options["inputs"])}
         self._set_aside()
         seed = scale * weight / (self._agreed * self.divisor)
         with self._masking(weight), self._engine.backward(self.sums):
