@@ -51,6 +51,17 @@ def test_it_prints_json_or_a_table():
     assert "adamw mobilenet fp32" in CliRunner().invoke(app, arguments).stdout
 
 
+@pytest.mark.slow
+def test_it_compares_the_layouts_in_time_and_in_measured_bytes():
+    arguments = ["bench", "--layouts", "--model", "mobilenet", "--rounds", "1"]
+    (result,) = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)["results"]
+    assert result["ms"].keys() == result["bytes"].keys() >= {"tuned", "split, fp32", "none, int8"}
+    if result["bytes"]["tuned"] is not None:
+        assert result["bytes"]["none, int8"] < result["bytes"]["split, fp32"] < result["bytes"]["tuned"]
+    assert "split, int8" in CliRunner().invoke(app, arguments).stdout
+    assert CliRunner().invoke(app, [*arguments, "--dtype", "fp16"]).exit_code == 2
+
+
 @pytest.mark.parametrize(
     ("option", "value"), [("--model", "vgg"), ("--dtype", "fp8"), ("--device", "cuda:99")]
 )

@@ -10,6 +10,7 @@ from itertools import product
 
 import pytest
 import torch
+from layouts import LEAN, options
 from support import DTYPES
 
 import surestep
@@ -58,6 +59,11 @@ def launches():
                 surestep.stages.measure(
                     surestep.stages.gather([surestep.SGD([param])], {}), number, Clip(1, norm, bound)
                 )
+        param = torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
+        param.grad = torch.ones_like(param)
+        for make, layout in product(OPTIMIZERS[1:3], LEAN):
+            sources = surestep.stages.gather([make([param], **options(layout))], {})
+            surestep.stages.apply(sources, number.repeat(4), deferred=True)
         for norm, (factor, veto) in product((1.0, 2.0, 3.0, torch.inf), ((1.0, 0), (number, number.long()))):
             kernels.decide([], factor, veto, Clip(1.0, norm))
         for dtype in *DTYPES, torch.float64, torch.int64:
@@ -66,8 +72,9 @@ def launches():
 
 
 def accesses(name):
-    """How many 128-bit accesses move a thread's 8 elements in that format."""
-    return {"fp32": 2, "fp16": 1, "bf16": 1}.get(name, 3)
+    """How many 128-bit accesses move a thread's 8 elements in that format. 8-bit codes take 64 bits."""
+    counts = {"fp32": 2, "fp16": 1, "bf16": 1, "bf16_stochastic": 1, "bf16_split": 2, "int8": 0, "uint8": 0}
+    return counts.get(name, 3)
 
 
 def promised(kernel, arguments):

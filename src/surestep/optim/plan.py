@@ -150,8 +150,6 @@ class Plan:
             if row in shared and backend is not REFERENCE:
                 backend = fall_back("parameters that share memory")
             layout = Layout(self._rule, _format(gradient.dtype), weight, tuple(moments))
-            if backend.name == "gpu" and (layout.stochastic or weight == "bf16_split"):
-                backend = fall_back("lean layouts on a GPU")
             kinds.append((backend, layout, keys, param.device, type(param), row if row in shared else None))
 
         parts = []

@@ -18,6 +18,7 @@ import surestep
 from surestep.cli.bench.cases import DTYPES, hardware, time_case, usual_models
 from surestep.cli.bench.contenders import RULES
 from surestep.cli.bench.host import TENSORS, host_time
+from surestep.cli.bench.layouts import time_layouts
 from surestep.cli.bench.models import MODELS
 
 _STYLE: dict[str, Any] = {
@@ -44,6 +45,9 @@ def bench(
     host: Annotated[
         bool, typer.Option("--host", help="Time only the host's part of an update on a GPU. Needs no GPU.")
     ] = False,
+    layouts: Annotated[
+        bool, typer.Option("--layouts", help="Compare the ways to store masters and moments, in bf16.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Time unscale + check + clip + update against the memory floor and stock torch."""
@@ -51,6 +55,8 @@ def bench(
         _chosen("--optimizer", optimizer or ["adamw"], RULES),
         _chosen("--dtype", dtype or DTYPES, DTYPES),
     )
+    if layouts and (dtype or groups or host):
+        raise typer.BadParameter("it takes no --dtype, --groups or --host", param_hint="--layouts")
     if host:
         if model or groups or device != "cpu":
             raise typer.BadParameter("it takes no --model, --groups or --device", param_hint="--host")
@@ -58,12 +64,14 @@ def bench(
         return
     where = _device(device)
     models = _chosen("--model", model or usual_models(where), MODELS)
-    cases = product(rules, models, dtypes)
+    cases = product(rules, models, ["bf16"] if layouts else dtypes)
     results = []
     with Console(stderr=True, quiet=as_json).status("", refresh_per_second=0.01) as status:
         for case in cases:
             status.update(f"timing {' '.join(case)}")
-            results.append(time_case(*case, where, rounds, groups))
+            results.append(
+                time_layouts(*case[:2], where, rounds) if layouts else time_case(*case, where, rounds, groups)
+            )
     machine = {
         "hardware": hardware(where),
         "backend": surestep.backend(where),
@@ -73,7 +81,7 @@ def bench(
     if as_json:
         typer.echo(json.dumps({**machine, "results": results}, indent=2))
     else:
-        Console().print(_table(machine, results))
+        Console().print((_layout_table if layouts else _table)(machine, results))
 
 
 def _bench_host(cases: Iterable[tuple[str, str]], rounds: int, as_json: bool) -> None:
@@ -114,10 +122,32 @@ def _device(name: str) -> torch.device:
         raise typer.BadParameter(f"{name!r} is not available here", param_hint="--device") from error
 
 
+def _title(machine: dict[str, Any]) -> str:
+    return f"{machine['hardware']}; torch {machine['torch']}; {machine['backend']} back end"
+
+
+def _layout_table(machine: dict[str, Any], results: list[dict[str, Any]]) -> Table:
+    table = Table(
+        "case",
+        "master, moments",
+        *(Column(name, justify="right") for name in ("ms", "speed", "bytes per parameter")),
+        title=_title(machine),
+        caption="Median ms. tuned: torch's fused optimizer on fp32 masters. The bytes are what the process "
+        "grew by, for weights, gradients and state.",
+        **_STYLE,
+    )
+    for result in results:
+        case, ms = f"{result['optimizer']} {result['model']}", result["ms"]
+        for name, size in result["bytes"].items():
+            speed = f"[bold]{ms['tuned'] / ms[name]:.2f}x[/]"
+            table.add_row(case, name, f"{ms[name]:.2f}", speed, "unknown" if size is None else f"{size:.1f}")
+    return table
+
+
 def _table(machine: dict[str, Any], results: list[dict[str, Any]]) -> Table:
     others = [name for name in results[0]["ms"] if name != "surestep"]
     table = Table(
-        title=f"{machine['hardware']}; torch {machine['torch']}; {machine['backend']} back end",
+        title=_title(machine),
         caption="Median ms, and how many times surestep's that is. floor: one pass over as many bytes. "
         "tuned: torch's fused optimizer with the clip in its scale. usual: GradScaler and clip_grad_norm_.",
         **_STYLE,

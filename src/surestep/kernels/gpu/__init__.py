@@ -52,7 +52,15 @@ def _applying(layout: Layout, columns: int, fields: int) -> tuple[Kernel, Kernel
     rule = RULES[layout.rule]
     return (
         Kernel(updates.prepare, columns, fields, rule.prepare),
-        Kernel(updates.apply, layout.gradient, layout.weight, layout.moments, rule.update, rule.constants),
+        Kernel(
+            updates.apply,
+            layout.gradient,
+            layout.weight,
+            layout.moments,
+            rule.update,
+            rule.constants,
+            layout.stochastic,
+        ),
     )
 
 

@@ -3,11 +3,20 @@
 `load` and `store` take the format's name and the addresses of its two tensors. A block is the indices of its
 elements and a mask. No mask means that the block is whole and that every address is a multiple of 16.
 
+The 8-bit formats also take `start`, the first index, and the stochastic ones `noise`. They all give the bits
+that `kernels/formats.py` defines.
+
 bf16 is held as int16 and rounded here, which the interpreter gets right too.
 """
 
 import triton
 import triton.language as tl
+
+from surestep.kernels import records
+
+SCALED, LARGEST_CODED = tl.constexpr(records.SCALED), tl.constexpr(records.LARGEST_CODED)
+UNSIGNED_RANGE, SIGNED_RANGE = map(tl.constexpr, records.RANGE)
+MIX_1, MIX_2, STRIDE = map(tl.constexpr, (*records.MIX, records.STRIDE))
 
 
 @triton.jit
@@ -31,26 +40,125 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def bits_of(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def float_of(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def carried(x: tl.tensor, carry: tl.tensor) -> tl.tensor:
+    """The top half of the bits after a carry, which would turn some NaNs into zeros or infinities."""
+    return tl.where(x == x, (bits_of(x) + carry) >> 16, 0x7FC0).to(tl.int16)
+
+
+@triton.jit
 def narrow(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Round to nearest, ties to even. In bf16 the carry would turn some NaNs into zeros or infinities."""
+    """Round to nearest, ties to even."""
     if FORMAT == "fp16" or FORMAT == "fp16_master":
         x = x.to(tl.float16)
     elif FORMAT == "bf16" or FORMAT == "bf16_master":
-        bits = x.to(tl.uint32, bitcast=True)
-        x = tl.where(x == x, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16, 0x7FC0).to(tl.int16)
+        x = carried(x, ((bits_of(x) >> 16) & 1) + 0x7FFF)
     return x
 
 
 @triton.jit
+def mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * MIX_1
+    x = (x ^ (x >> 13)) * MIX_2
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def key_for(seed: tl.tensor, step: tl.tensor) -> tl.tensor:
+    return mix(mix(seed.to(tl.uint32)) + step.to(tl.uint32))
+
+
+@triton.jit
+def noise_for(key: tl.tensor, start: tl.tensor, i: tl.tensor) -> tl.tensor:
+    hashes = mix(((start // SCALED).to(tl.uint32) + tl.arange(0, i.shape[0] // SCALED).to(tl.uint32)) ^ key)
+    return tl.reshape(hashes[:, None] * (1 + tl.arange(0, SCALED).to(tl.uint32) * STRIDE)[None, :], i.shape)
+
+
+@triton.jit
+def in_rows(x: tl.tensor) -> tl.tensor:
+    """A row for each scale."""
+    return tl.reshape(x, (x.shape[0] // SCALED, SCALED))
+
+
+@triton.jit
+def scales_at(address: tl.tensor, start: tl.tensor, i: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """The pointers to a block's scales, and their mask."""
+    pointers = address.to(tl.pointer_type(tl.uint8)) + start // SCALED + tl.arange(0, i.shape[0] // SCALED)
+    return pointers, True if mask is None else tl.max(in_rows(mask.to(tl.int32)), 1) != 0
+
+
+@triton.jit
+def decode(
+    SIGNED: tl.constexpr, values: tl.tensor, extra: tl.tensor, i: tl.tensor, mask: tl.tensor, start: tl.tensor
+) -> tl.tensor:
+    pointers, live = scales_at(extra, start, i, mask)
+    base = (tl.load(pointers, live, other=0).to(tl.uint32) << 23)[:, None]
+    code = in_rows(get(values, tl.uint8, i, mask).to(tl.uint32))
+    if SIGNED:
+        size = float_of(((code & 0x7F) << 20) + base)
+        x = float_of(bits_of(tl.minimum(size, (size - float_of(base)) * 2)) | ((code << 24) & 0x80000000))
+    else:
+        x = float_of((code << 20) + base)
+    return tl.reshape(x, i.shape)
+
+
+@triton.jit
+def encode(
+    SIGNED: tl.constexpr,
+    x: tl.tensor,
+    values: tl.tensor,
+    extra: tl.tensor,
+    i: tl.tensor,
+    mask: tl.tensor,
+    start: tl.tensor,
+    noise: tl.tensor,
+) -> None:
+    """Masked elements hold too little to raise the scale."""
+    RANGE: tl.constexpr = SIGNED_RANGE if SIGNED else UNSIGNED_RANGE
+    bits, carry = in_rows(bits_of(x)), in_rows(noise >> 12)
+    size = tl.minimum(bits & 0x7FFFFFFF, LARGEST_CODED)
+    scale = tl.maximum(tl.max(size + carry, 1) >> 23, RANGE) - RANGE
+    base = (scale << 23)[:, None]
+    if SIGNED:
+        size = bits_of(tl.maximum(float_of(size), float_of(size) * 0.5 + float_of(base)))
+        code = ((size + carry - base) >> 20) | ((bits >> 24) & 0x80)
+    else:
+        code = (tl.maximum(size + carry, base) - base) >> 20
+    tl.store(at(values, tl.uint8, i, mask), tl.reshape(code, i.shape).to(tl.uint8), mask)
+    pointers, live = scales_at(extra, start, i, mask)
+    tl.store(pointers, scale.to(tl.uint8), live)
+
+
+@triton.jit
 def load(
-    FORMAT: tl.constexpr, values: tl.tensor, extra: tl.tensor, i: tl.tensor, mask: tl.tensor
+    FORMAT: tl.constexpr,
+    values: tl.tensor,
+    extra: tl.tensor,
+    i: tl.tensor,
+    mask: tl.tensor,
+    start: tl.tensor = None,
 ) -> tl.tensor:
     if FORMAT == "fp32":
         x = get(values, tl.float32, i, mask)
     elif FORMAT == "fp16" or FORMAT == "fp16_master":
         x = widen(get(values, tl.float16, i, mask))
+    elif FORMAT == "int8" or FORMAT == "uint8":
+        x = decode(FORMAT == "int8", values, extra, i, mask, start)
+    elif FORMAT == "bf16_split":
+        x = widen(get(values, tl.int16, i, mask))
+        whole = float_of(x.to(tl.int32, bitcast=True) + get(extra, tl.int16, i, mask))
+        x = tl.where(whole == whole, whole, x)
     else:
-        tl.static_assert(FORMAT == "bf16" or FORMAT == "bf16_master", "no such format")
+        tl.static_assert((FORMAT == "bf16" or FORMAT == "bf16_master") or FORMAT == "bf16_stochastic")
         x = widen(get(values, tl.int16, i, mask))
     if FORMAT == "fp16_master" or FORMAT == "bf16_master":
         # A master that no longer rounds to its weight is stale: the weight has been written, and that wins.
@@ -61,9 +169,24 @@ def load(
 
 @triton.jit
 def store(
-    FORMAT: tl.constexpr, x: tl.tensor, values: tl.tensor, extra: tl.tensor, i: tl.tensor, mask: tl.tensor
+    FORMAT: tl.constexpr,
+    x: tl.tensor,
+    values: tl.tensor,
+    extra: tl.tensor,
+    i: tl.tensor,
+    mask: tl.tensor,
+    start: tl.tensor = None,
+    noise: tl.tensor = None,
 ) -> None:
     if FORMAT == "fp16_master" or FORMAT == "bf16_master":
         tl.store(at(extra, tl.float32, i, mask), x, mask)
-    stored = narrow(x, FORMAT)
-    tl.store(at(values, stored.dtype, i, mask), stored, mask)
+    if FORMAT == "int8" or FORMAT == "uint8":
+        encode(FORMAT == "int8", x, values, extra, i, mask, start, noise)
+    elif FORMAT == "bf16_split":
+        tl.store(at(extra, tl.int16, i, mask), bits_of(x).to(tl.int16), mask)
+        tl.store(at(values, tl.int16, i, mask), carried(x, 0x8000), mask)
+    elif FORMAT == "bf16_stochastic":
+        tl.store(at(values, tl.int16, i, mask), carried(x, noise >> 16), mask)
+    else:
+        stored = narrow(x, FORMAT)
+        tl.store(at(values, stored.dtype, i, mask), stored, mask)

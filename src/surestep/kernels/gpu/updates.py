@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 
 from surestep.kernels import records
-from surestep.kernels.gpu.formats import load, store
+from surestep.kernels.gpu.formats import key_for, load, noise_for, store
 from surestep.kernels.gpu.words import BLOCK, clamp, locate, number, read
 
-GRADIENT, STEP, WEIGHT, MOMENTS = map(
-    tl.constexpr, (records.GRADIENT, records.STEP, records.WEIGHT, records.MOMENTS)
+GRADIENT, STEP, SEED, WEIGHT, MOMENTS = map(
+    tl.constexpr, (records.GRADIENT, records.STEP, records.SEED, records.WEIGHT, records.MOMENTS)
 )
 ROWS = tl.constexpr(128)  # tensors that one program prepares
 SHARED = tl.constexpr(4)  # constants that every rule has, ahead of its own
@@ -50,6 +50,7 @@ def prepare(
 def _update(
     row: tl.tuple,
     constants: tl.tensor,
+    start: tl.tensor,
     i: tl.tensor,
     mask: tl.tensor,
     G: tl.constexpr,
@@ -57,20 +58,28 @@ def _update(
     M: tl.constexpr,
     rule: tl.constexpr,
     OWN: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
 ) -> None:
     g, w = load(G, row[GRADIENT], 0, i, mask), load(W, row[WEIGHT], row[WEIGHT + 1], i, mask)
     moments: tl.tuple = ()
     for k in tl.static_range(len(M)):  # Triton 3.6 hands out a tuple's strings bare, hence the constexpr
-        moments += (load(tl.constexpr(M[k]), row[MOMENTS + 2 * k], row[MOMENTS + 2 * k + 1], i, mask),)
+        moments += (load(tl.constexpr(M[k]), row[MOMENTS + 2 * k], row[MOMENTS + 2 * k + 1], i, mask, start),)
     multiplier, limit, l2, keep = read(constants, SHARED)
     own = read(constants + SHARED, OWN)
     g = clamp(g, limit) * multiplier
     if l2 != 0:  # 0 * inf would spoil a weight that is infinite on purpose
         g += w * l2
     change, new = rule(g, moments, own)
-    store(W, w * keep - change, row[WEIGHT], row[WEIGHT + 1], i, mask)
+    noise = 0
+    if STOCHASTIC:
+        seed, step = row[SEED].to(tl.pointer_type(tl.int32)), row[STEP].to(tl.pointer_type(tl.float32))
+        noise = noise_for(key_for(tl.load(seed), tl.load(step)), start, i)
     for k in tl.static_range(len(M)):
-        store(tl.constexpr(M[k]), new[k], row[MOMENTS + 2 * k], row[MOMENTS + 2 * k + 1], i, mask)
+        store(
+            tl.constexpr(M[k]), new[k], row[MOMENTS + 2 * k], row[MOMENTS + 2 * k + 1], i, mask, start, noise
+        )
+    # Last, or the 8-bit codes would wait in registers for the division.
+    store(W, w * keep - change, row[WEIGHT], row[WEIGHT + 1], i, mask, start, noise << 16)
 
 
 @triton.jit
@@ -84,6 +93,7 @@ def apply(
     M: tl.constexpr,
     rule: tl.constexpr,
     OWN: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
 ) -> None:
     """One program for each block. G, W and M are the formats of the gradient, the weight and the moments."""
     owner, start, left = locate(chunks, tl.program_id(0), BLOCK)
@@ -94,12 +104,12 @@ def apply(
         for k in tl.static_range(WEIGHT, len(row)):
             addresses |= row[k]
         if (addresses % 16 == 0) & (left >= BLOCK):
-            _update(row, mine, start + tl.arange(0, BLOCK), None, G, W, M, rule, OWN)
+            _update(row, mine, start, start + tl.arange(0, BLOCK), None, G, W, M, rule, OWN, STOCHASTIC)
         else:
             for offset in range(0, BLOCK, BLOCK // 4):
                 if offset < left:
                     i = offset + tl.arange(0, BLOCK // 4)
-                    _update(row, mine, start + i, i < left, G, W, M, rule, OWN)
+                    _update(row, mine, start + offset, start + i, i < left, G, W, M, rule, OWN, STOCHASTIC)
 
 
 @triton.jit
