@@ -28,7 +28,6 @@ from surestep.kernels.cpu.lanes import (
     store16,
     store32,
     to_fp16,
-    to_high_half,
     where,
     zeros,
 )
@@ -72,7 +71,7 @@ def store_fp16(x: Any, values: int, extra: int, i: int, left: int, noise: Any) -
 
 @inline
 def from_bf16(bits: Any) -> Any:
-    return as_floats(to_high_half(bits))
+    return as_floats(bits << 16)
 
 
 @inline

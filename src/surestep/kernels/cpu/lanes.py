@@ -8,7 +8,6 @@ splits a vector to fit the registers that the machine has. Nothing is reordered 
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,6 @@ from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
 LANES = 16
-_HIGH = int(sys.byteorder == "little")  # which half of a lane has its high bits
 _AHEAD = 384  # bytes; from 1024 up, prefetching costs more than it gains
 
 I1, I8, I16, I32, I64, F16, F32 = *map(ir.IntType, (1, 8, 16, 32, 64)), ir.HalfType(), ir.FloatType()
@@ -158,16 +156,6 @@ def smaller(builder: Any, a: Any, b: Any) -> Any:
 @_function(Bits(Bits, Bits))
 def larger(builder: Any, a: Any, b: Any) -> Any:
     return _call(builder, f"llvm.umax.v{LANES}i32", a.type, a, b)
-
-
-@_function(Bits(Bits))
-def to_high_half(builder: Any, bits: Any) -> Any:
-    """`bits << 16`, as a shuffle that takes a 16-bit load as it comes."""
-    picks = [LANES if at % 2 != _HIGH else at // 2 for at in range(2 * LANES)]
-    halves = builder.shuffle_vector(
-        builder.trunc(bits, _vector(I16)), _vector(I16)(None), ir.VectorType(I32, 2 * LANES)(picks)
-    )
-    return builder.bitcast(halves, _vector(I32))
 
 
 @_function(types.int64(Bits))
