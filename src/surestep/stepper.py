@@ -23,6 +23,7 @@ from surestep.hooks import GradientHook, GradientHooks
 from surestep.kernels.records import Decision, Reason
 from surestep.kernels.transfer import Readback, refuse_capture
 from surestep.loss_scale import LossScale, Scaler
+from surestep.micro_batch import check_loss, checked_weight
 from surestep.optim.base import optimizer_list
 from surestep.penalty import scaled_grad
 from surestep.precision import Model, as_module, cast, fp32_weights, precision_named, with_masters
@@ -32,7 +33,7 @@ from surestep.roster import Roster
 from surestep.running_stats import RunningStats
 from surestep.schedule import Schedule
 from surestep.torch_private import eager
-from surestep.window import Totals, check_loss, checked_weight
+from surestep.window import Totals
 
 
 class Stepper:

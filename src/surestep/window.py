@@ -17,7 +17,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
-from numbers import Real
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -29,7 +28,7 @@ from surestep.kernels.records import HALF, Reason
 from surestep.kernels.reference import widened
 from surestep.optim.plan import overlapping
 from surestep.roster import Roster
-from surestep.shards import as_shard_of, local
+from surestep.shards import is_sharded, local
 from surestep.sums import Sums, grad_of
 from surestep.torch_private import version
 
@@ -65,6 +64,12 @@ def _folded(saved: dict[str, Any]) -> dict[str, Tensor]:
         total = totals.get(name)
         totals[name] = part if total is None else part + total if total.is_sparse else total + part
     return totals
+
+
+def _savable(gradient: Tensor) -> Tensor:
+    """`torch.save` fails on a DTensor that starts inside its storage, as FSDP2's gradients do."""
+    inside = is_sharded(gradient) and gradient.storage_offset()
+    return gradient.detach().clone() if inside else gradient.detach()
 
 
 def _equal(old: Tensor | None, new: Tensor | None) -> bool:
@@ -178,12 +183,7 @@ class Window:
             "loss": float(self.loss),
             "weight": float(self.weight),
             "overflows": int(self.overflows),
-            # Wrapped anew, since `torch.save` cannot write every DTensor that FSDP2 leaves in `.grad`.
-            "gradients": {
-                name: as_shard_of(p, local(p.grad).detach())
-                for name, p in params.items()
-                if p.grad is not None
-            },
+            "gradients": {name: _savable(p.grad) for name, p in params.items() if p.grad is not None},
             "divisor": self.divisor,
             "sums": {name: held[id(p)].detach() for name, p in params.items() if id(p) in held},
             "sums_divisor": self.sums_divisor,
@@ -285,37 +285,3 @@ class Window:
         self.weight = self.weight + weight
         if self.overflow is not None:
             self.overflows = self.overflows + (self.overflow & (weight != 0))
-
-
-def checked_weight(weight: object, roster: Roster) -> float | Tensor:
-    """The weight as a float; or as a float64 tensor, if reading it would mean waiting for the device."""
-    if isinstance(weight, Tensor) and weight.ndim == 0 and not weight.is_complex():
-        if weight.requires_grad:
-            raise ValueError(
-                "weight: it requires grad, so it looks like a second loss; add several losses up first, "
-                "or detach it if it does count samples"
-            )
-        if roster.defers and weight.device.type == roster.home.type:
-            weight = weight.detach().to(roster.home, torch.float64)
-            return weight.masked_fill(
-                (weight < 0) | weight.isinf(), math.nan
-            )  # which makes the update a skip
-        weight = weight.item()
-    if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
-        given = f"a tensor of shape {tuple(weight.shape)}" if isinstance(weight, Tensor) else repr(weight)
-        raise ValueError(
-            f"weight={given}: must be one finite number, not negative: the samples or tokens of the loss"
-        )
-    return float(weight)
-
-
-def check_loss(loss: object) -> None:
-    if not isinstance(loss, Tensor):
-        raise ValueError(
-            f"loss: got a {type(loss).__name__}; give one tensor, and add several losses up first"
-        )
-    if loss.numel() != 1 or not loss.is_floating_point():
-        raise ValueError(
-            f"loss: got a {loss.dtype} tensor of shape {tuple(loss.shape)}; give the micro-batch's mean, "
-            "as one floating-point element"
-        )

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from surestep.distributed import Ranks
 from surestep.kernels.choice import partition
 from surestep.kernels.records import HALF, Decision, wide
+from surestep.kernels.reference import batches
 from surestep.kernels.transfer import Readback
 from surestep.optim.base import Keeper, laid_out_like, parameters
 from surestep.precision import full_value
@@ -75,15 +76,7 @@ def _flat(param: Tensor, gradient: Tensor | None) -> Tensor:
 
 def _batches(params: Sequence[Tensor]) -> Iterator[list[int]]:
     for _, rows in partition((param.device, wide(param.dtype)) for param in params):
-        batch: list[int] = []
-        size = 0
-        for row in rows:
-            if batch and size + params[row].numel() > _BATCH:
-                yield batch
-                batch, size = [], 0
-            batch.append(row)
-            size += params[row].numel()
-        yield batch
+        yield from batches(rows, params, _BATCH)
 
 
 class DriftCheck:

@@ -99,11 +99,12 @@ def scale_(gradients: Sequence[Tensor], multiplier: float, limit: float = math.i
         torch._foreach_mul_(entries, multiplier)
 
 
-def _batches(rows: Iterable[int], tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+def batches(rows: Iterable[int], tensors: Sequence[Tensor], most: int) -> Iterator[list[int]]:
+    """Runs of rows with at most so many elements, unless one tensor alone has more."""
     batch: list[int] = []
     size = 0
     for row in rows:
-        if batch and size + tensors[row].numel() > BATCH:
+        if batch and size + tensors[row].numel() > most:
             yield batch
             batch, size = [], 0
         batch.append(row)
@@ -179,7 +180,7 @@ class Reference:
         whole = clipped = _powers(pieces, clip.norm_type)
         if clip.value < math.inf and clip.norm < math.inf:
             sums = []
-            for batch in _batches(range(len(pieces)), pieces):
+            for batch in batches(range(len(pieces)), pieces, BATCH):
                 copies = [widened(pieces[index], copy=True) for index in batch]
                 scale_(copies, 1, clip.value / float(factor))
                 sums.append(_powers(copies, clip.norm_type))
@@ -214,7 +215,7 @@ class Reference:
         ):
             alike[coefficients[tag], step].append(index)
         for (row, step), indices in alike.items():
-            for batch in _batches(indices, table.column(WEIGHT)):
+            for batch in batches(indices, table.column(WEIGHT), BATCH):
                 _update(table, layout, row, step, batch, by)
 
     def add(self, table: Table, factor: float | Tensor) -> None:

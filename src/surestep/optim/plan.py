@@ -24,7 +24,7 @@ from surestep.kernels.table import Integers, Shape, Table, address_of, addresses
 from surestep.kernels.transfer import refuse_capture
 from surestep.names import group_names
 from surestep.optim.storage import SEED, State, complete
-from surestep.shards import local_pairs
+from surestep.shards import any_sharded, local, local_pairs
 from surestep.torch_private import tensor_guard
 
 # Of a group: how many parameters it has, the keys of their moments, and its `master` and `moments` options.
@@ -186,6 +186,7 @@ def _guard(tensors: list[Tensor]) -> Callable[..., bool] | None:
 
 def overlapping(params: list[Tensor]) -> set[int]:
     """The rows whose memory is also another row's. Threads would race there, so they go one by one."""
+    params = list(map(local, params)) if any_sharded(params) else params
     starts = _whereabouts(params)
     spans = sorted((start, start + params[row].nbytes, row) for row, start in enumerate(starts) if start)
     rows: set[int] = set()
