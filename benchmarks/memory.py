@@ -41,9 +41,8 @@ def main():
     for precision in "fp32", "bf16-true":
         for accumulate in 1, 4:
             with multiprocessing.get_context("spawn").Pool(1) as process:
-                print(
-                    f"{precision:10} accumulate={accumulate}  {process.apply(peak, (precision, accumulate)):.1f}"
-                )
+                size = process.apply(peak, (precision, accumulate))
+            print(f"{precision:10} accumulate={accumulate}  {size:.1f}")
 
 
 if __name__ == "__main__":
