@@ -181,6 +181,7 @@ def test_fsdp2_shows_its_groups_and_a_dtensor_its_shard():
 def test_a_distributed_checkpoint_names_its_files(tmp_path):
     import torch.distributed.checkpoint as dcp
 
-    index = dcp.save({"x": torch.ones(1)}, checkpoint_id=tmp_path / "inner", no_dist=True)
+    dcp.save({"x": torch.ones(1)}, checkpoint_id=tmp_path / "inner", no_dist=True)
+    index = dcp.FileSystemReader(tmp_path / "inner").read_metadata()
     (name,) = torch_private.stored_files(index, into="inner")
     assert name.startswith("inner/__0_") and (tmp_path / name).exists()

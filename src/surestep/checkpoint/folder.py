@@ -49,13 +49,14 @@ def write(path: Path, ranks: Ranks, tensors: dict[str, Tensor]) -> None:
             if not (old / _SUMS).exists():  # of a killed save, and the disk may be full of them
                 shutil.rmtree(old, ignore_errors=True)
     with _unwrapped():
-        index = dcp.save(tensors, checkpoint_id=draft, process_group=ranks.group, no_dist=ranks.size == 1)
+        dcp.save(tensors, checkpoint_id=draft, process_group=ranks.group, no_dist=ranks.size == 1)
     with ranks.together():
         own = {f"{draft.name}/{file.name}": _checksum(file) for file in draft.glob(f"__{ranks.rank}_*")}
     sums = {name: value for each in ranks.values(own) for name, value in each.items()}
     with ranks.together():
         if ranks.rank == 0:
-            _commit(path, draft, index, sums)
+            # From the disk: the metadata that torch 2.11's `save` returns does not name the files.
+            _commit(path, draft, dcp.FileSystemReader(draft).read_metadata(), sums)
 
 
 def _commit(path: Path, draft: Path, index: Any, sums: dict[str, int]) -> None:
