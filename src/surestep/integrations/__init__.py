@@ -1,0 +1,1 @@
+"""surestep inside other trainers, and in place of other libraries. Import the one that you need."""
