@@ -22,7 +22,7 @@ gpu:
 	$(PYTHON) scripts/check_gpu.py
 
 quick: $(VENV)/.installed-test
-	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest -q -m "not slow" --ignore tests/hosts
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
@@ -36,6 +36,8 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# mmcv 1.x has no wheel, and builds only with the pkg_resources of an older setuptools.
 $(VENV)/.installed-test: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[test]"
+	$(BIN)/pip install --quiet --editable ".[test]" "setuptools<81" wheel
+	$(BIN)/pip install --quiet --no-build-isolation mmcv==1.7.2
 	touch $@ $(VENV)/.installed

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -6,20 +8,36 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HOSTS = sorted((ROOT / "docs" / "hosts").glob("*.md"))
+
+
+def examples(page):
+    """The page with all but its Python blanked, so that a traceback has the page's lines."""
+    text, code = page.read_text(encoding="utf-8"), ""
+    for block in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        code += "\n" * (text.count("\n", 0, block.start(1)) - code.count("\n")) + block[1]
+    return code
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "example"}
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        for block in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-            padding = "\n" * text.count("\n", 0, block.start(1))  # so that a traceback has the page's lines
-            exec(compile(padding + block[1], str(page), "exec"), namespace)
+        exec(compile(examples(page), str(page), "exec"), {"__name__": "example"})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
+@pytest.mark.parametrize("page", HOSTS, ids=lambda page: page.name)
+def test_the_hosts_examples_run(page, tmp_path):
+    """Each in a process of its own, since an integration registers itself with its host."""
+    script = tmp_path / "example.py"
+    script.write_text(examples(page), encoding="utf-8")
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES + HOSTS, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page
