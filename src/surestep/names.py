@@ -33,6 +33,14 @@ def owners(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Parameter]]:
             yield prefix + name, module, parameter
 
 
+def module_names(model: nn.Module) -> dict[nn.Module, str]:
+    """Each module once, with its first name. That of the model itself is empty."""
+    names: dict[nn.Module, str] = {}
+    for _, prefix, module in _walk(model):
+        names.setdefault(module, prefix[:-1])
+    return names
+
+
 def parameter_names(model: nn.Module) -> dict[Tensor, str]:
     """Each parameter once, in the model's order, with its first name."""
     names: dict[Tensor, str] = {}

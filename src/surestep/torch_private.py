@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -47,6 +48,44 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
 def registries(module: nn.Module) -> tuple[Mapping[str, Any], ...]:
     """The live mappings in which a module keeps its own parameters and its children."""
     return module._parameters, module._modules
+
+
+# Sees every operation after autograd and autocast have, in the backward pass too.
+OperationMode = TorchDispatchMode
+
+
+def written_arguments(operation: Any) -> list[tuple[int, str]]:
+    """The places and names of those that it writes to. Batch norms do not declare their statistics."""
+    return [
+        (at, each.name)
+        for at, each in enumerate(operation._schema.arguments)
+        if (each.alias_info and each.alias_info.is_write) or each.name in ("running_mean", "running_var")
+    ]
+
+
+def running_node() -> Any:
+    """The node of the graph that autograd is running, or None outside a backward pass."""
+    return torch._C._current_autograd_node()
+
+
+def node_number(node: Any = None) -> int:
+    """A thread numbers the nodes that it makes. Without `node`, the number of the latest."""
+    return int(torch.autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr())
+
+
+def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    """What was given to its `register_hook`."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The stored values of a sparse COO tensor, coalesced or not."""
+    return tensor._values()
+
+
+def in_sharding_code(filename: str) -> bool:
+    """Whether it is the file through which FSDP2 gathers all weights and reduces all gradients."""
+    return filename.endswith("_fsdp_param_group.py")
 
 
 def step_is_watched(optimizer: torch.optim.Optimizer, own_step: Callable[..., Any]) -> bool:
