@@ -188,3 +188,17 @@ def test_a_newer_or_damaged_state_is_refused(saved, edit, message):
     saved[1]["param_groups"][0][KEY] |= edit
     with pytest.raises(surestep.CheckpointError, match=message):
         resumed(saved)
+
+
+def test_hooks_that_are_added_later_run(saved):
+    _, optimizer, _ = resumed(saved)
+    seen = set()
+    optimizer.register_state_dict_post_hook(lambda *_: seen.add("save"))
+    optimizer.register_load_state_dict_post_hook(lambda _: seen.add("load"))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == {"save", "load"}
+
+
+def test_a_copy_of_the_optimizer_is_a_plain_one(saved):
+    _, optimizer, _ = resumed(saved)
+    assert KEY not in copy.deepcopy(optimizer).state_dict()["param_groups"][0]

@@ -18,14 +18,12 @@ window, and `optimizer.load_state_dict()` puts them back.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from surestep.checkpoint import header
 from surestep.engines.replicas import average
@@ -37,8 +35,6 @@ from surestep.stepper import Stepper
 KEY = "surestep"
 _FORMAT = 1
 _TALLIES = "loss", "weight", "overflows", "passes"  # what still differs between the ranks of a shared window
-
-_handles: WeakKeyDictionary[Optimizer, list[RemovableHandle]] = WeakKeyDictionary()
 
 
 class Carrier:
@@ -61,13 +57,14 @@ class Carrier:
         self._tallies: list[dict[str, Any]] = []  # of each rank, when the window was shared
         self._shared_at: tuple[object, int] = None, 0
         self._busy = False
-        for handle in _handles.pop(optimizer, []):
-            handle.remove()
-        self._load(optimizer)
-        _handles[optimizer] = [
-            optimizer.register_state_dict_post_hook(self._save),
-            optimizer.register_load_state_dict_post_hook(self._load),
-        ]
+        # Not by torch's hooks: the stepper calls these methods again, and those cannot be re-entered.
+        self._optimizer = optimizer
+        self._own_save: Callable[[], dict[str, Any]] = optimizer.state_dict
+        self._own_load: Callable[[dict[str, Any]], None] = optimizer.load_state_dict
+        if isinstance(earlier := getattr(self._own_save, "__self__", None), Carrier):
+            self._own_save, self._own_load = earlier._own_save, earlier._own_load
+        vars(optimizer).update(state_dict=self._save, load_state_dict=self._load)
+        self._take()
 
     @property
     def micro_batches(self) -> int:
@@ -101,7 +98,7 @@ class Carrier:
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
-        """The stepper saves and loads its optimizer through the very methods that are hooked."""
+        """The stepper saves and loads its optimizer through the very methods that are replaced."""
         self._busy = True
         try:
             yield
@@ -112,11 +109,11 @@ class Carrier:
         with self._aside():
             return self.stepper.state_dict()
 
-    def _save(self, optimizer: Optimizer, packed: dict[str, Any]) -> None:
+    def _save(self) -> dict[str, Any]:
         if self._busy:
-            return
-        state = self._state()
-        if optimizer is self.stepper.optimizers[0]:  # or else torch would round the moments on loading them
+            return self._own_save()
+        state, packed = self._state(), self._own_save()
+        if self._optimizer is self.stepper.optimizers[0]:  # or else torch would round the moments on a load
             state["optimizers"] = None
         shared = state["window"] is not None and self._is_shared()
         if state["window"] and self._ranks.size > 1 and not shared:
@@ -127,9 +124,14 @@ class Carrier:
             "ranks": deepcopy(self._tallies) if shared else [],
             "extra": deepcopy(self.extra),
         }
+        return packed
 
-    def _load(self, optimizer: Optimizer) -> None:
-        if self._busy or (saved := optimizer.param_groups[0].pop(KEY, None)) is None:
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        self._own_load(state_dict)
+        self._take()
+
+    def _take(self) -> None:
+        if (saved := self._optimizer.param_groups[0].pop(KEY, None)) is None:
             return
         _check(saved)
         self.stepper.discard()
@@ -146,6 +148,14 @@ class Carrier:
         self.extra, self.loaded = saved["extra"], True
         if state["window"]:
             self._mark_shared(saved["ranks"])
+
+
+def waiting_extra(optimizer: Optimizer) -> dict[str, Any]:
+    """The `extra` of a state that has been loaded and awaits its `Carrier`. Empty if there is none."""
+    if (saved := optimizer.param_groups[0].get(KEY)) is None:
+        return {}
+    _check(saved)
+    return {**saved["extra"]}
 
 
 def _check(saved: Any) -> None:

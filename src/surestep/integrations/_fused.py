@@ -1,0 +1,52 @@
+"""Our optimizer in place of the torch namesake that a host has built from a config."""
+
+from __future__ import annotations
+
+import torch
+from torch.optim import Optimizer
+
+from surestep.optim.adam import Adam, AdamW
+from surestep.optim.fused import Fused
+from surestep.optim.sgd import SGD
+from surestep.torch_private import load_state_dict_hooks, mark_stepped, state_dict_hooks, step_is_watched
+
+_NAMESAKES: dict[type[Optimizer], type[Fused]] = {
+    torch.optim.Adam: Adam,
+    torch.optim.AdamW: AdamW,
+    torch.optim.SGD: SGD,
+}
+
+
+def fused(optimizer: Optimizer) -> Optimizer:
+    """The optimizer for the host to use from now on: ours, if `optimizer` is a plain Adam, AdamW or SGD.
+
+    The two then share their groups and state, so a scheduler or a script that holds the old one still
+    steers the new one. A subclass, one with hooks and one built with `fused=False` come back as they are.
+    """
+    kind = _NAMESAKES.get(type(optimizer))
+    if kind is None or not _is_plain(optimizer):
+        return optimizer
+    ours = kind([{"params": group["params"]} for group in optimizer.param_groups])  # type: ignore[call-arg]
+    ours.defaults.update(optimizer.defaults)
+
+    def take(_: object = None) -> None:
+        ours.load_state_dict(optimizer.state_dict())
+
+    def share(_: object) -> None:
+        optimizer.param_groups, optimizer.state = ours.param_groups, ours.state
+
+    ours.register_load_state_dict_post_hook(share)  # a load replaces both
+    take()
+    optimizer.register_load_state_dict_post_hook(take)
+    mark_stepped(optimizer)
+    return ours
+
+
+def _is_plain(optimizer: Optimizer) -> bool:
+    own_step = getattr(type(optimizer).step, "__wrapped__", type(optimizer).step)
+    return not (
+        step_is_watched(optimizer, own_step)
+        or any((*state_dict_hooks(optimizer), *load_state_dict_hooks(optimizer)))
+        or optimizer.defaults.get("fused") is False
+        or optimizer.defaults.get("differentiable")
+    )
