@@ -1,0 +1,177 @@
+"""What lets a batch run through the user's model, in its precision or in fp32, and leave no trace."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from surestep import rng
+from surestep.distributed import own_part, replicators
+from surestep.insight.pact import Pact
+from surestep.insight.tensors import memory, operands
+from surestep.insight.tracer import Tracer, only_views, written
+from surestep.kernels.records import HALF
+from surestep.optim.base import Keeper, parameters
+from surestep.precision import full_value
+from surestep.torch_private import (
+    OperationMode,
+    in_sharding_code,
+    own_buffers,
+    registries,
+    running_node,
+    tensor_hooks,
+)
+
+if TYPE_CHECKING:
+    from surestep.stepper import Stepper
+
+
+@contextmanager
+def same_random_state() -> Iterator[None]:
+    saved = rng.state()
+    try:
+        yield
+    finally:
+        rng.load(saved)
+
+
+@contextmanager
+def stand_ins(stepper: Stepper, fp32: bool) -> Iterator[dict[Tensor, Tensor]]:
+    """Gives the model new parameters over the same memory, or its masters, and copies of its buffers.
+
+    Autograd then reaches neither `.grad` nor DDP's hooks. Yields the stand-in for each parameter that has
+    one: FSDP2 makes its own.
+    """
+    model, swapped = stepper._model, {}
+    parts = [part for part in map(own_part, stepper._optimizers) if isinstance(part, Keeper)]
+    keepers = {param: part for part in parts for param in parameters(part)}
+    for param in model.parameters():
+        widen = fp32 and param.dtype in HALF
+        if type(param) is nn.Parameter and (param.requires_grad or widen):
+            value = full_value(param, keepers.get(param)).float() if widen else param.data
+            stand_in = swapped[param] = nn.Parameter(value, param.requires_grad)
+            vars(stand_in).update(vars(param))
+            for hook in tensor_hooks(param) if param.requires_grad else ():
+                stand_in.register_hook(hook)
+    copies = {each: each.float() if fp32 and each.dtype in HALF else each.clone() for each in model.buffers()}
+    replacements: dict[Any, Tensor] = {**swapped, **copies}
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.enter_context(_restored(vars(module)))  # its mode, counters and caches
+            own: Any
+            for own in (registries(module)[0], own_buffers(module)):
+                if isinstance(own, dict):
+                    undo.enter_context(_restored(own))
+                    own.update({name: replacements.get(value, value) for name, value in own.items()})
+        for wrapper in replicators(model):
+            vars(wrapper)["forward"] = partial(_without_replicas, wrapper)
+        yield swapped
+
+
+@contextmanager
+def lent(stepper: Stepper, scale: float) -> Iterator[None]:
+    """A loss function may use the stepper's `forward` and `grad`, which must not touch its window."""
+    with _restored(vars(stepper)), _restored(vars(stepper._window)), _restored(vars(stepper._scaler)):
+        stepper._scaler.scale = stepper._scaler.scale.new_tensor(scale)
+        vars(stepper)["forward"] = lambda last=False: ExitStack()
+        yield
+
+
+@contextmanager
+def _restored(entries: dict[str, Any]) -> Iterator[None]:
+    saved = dict(entries)
+    try:
+        yield
+    finally:
+        entries.clear()
+        entries.update(saved)
+
+
+def _without_replicas(wrapper: nn.parallel.DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+    """DDP's own forward pass may talk to the other ranks, even under `no_sync`."""
+    if wrapper.device_ids and (args or kwargs):
+        (args,), (kwargs,) = wrapper.to_kwargs(args, kwargs, wrapper.device_ids[0])
+    return wrapper.module(*args, **kwargs)
+
+
+class Sandbox(OperationMode):
+    """Covers what stand-ins cannot: the batch, and whatever else the loss function reaches by itself.
+
+    `undo` takes back each write to a tensor that is older than the pass. With `fp32`, half inputs are widened
+    and casts to half are ignored, which also overrules the user's own autocast.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, undo: ExitStack, tracer: Tracer, pact: Pact, fp32: bool, sharded: bool) -> None:
+        super().__init__()
+        self._undo, self._tracer, self._pact, self._fp32, self._sharded = undo, tracer, pact, fp32, sharded
+        self._made: WeakSet[torch.UntypedStorage] = WeakSet()
+        self._leaves: set[Tensor] = set()
+
+    def spare(self, leaf: Tensor) -> None:
+        """Put its gradient aside."""
+        if leaf not in self._leaves:
+            self._leaves.add(leaf)
+            self._undo.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        talks = "c10d" in func.namespace
+        if talks or (self._sharded and _called_by_sharding()):
+            self._tracer.paused = True
+            try:
+                if talks and not any(part in func.__name__ for part in ("send", "recv", "wait", "wrap")):
+                    self._pact.before_collective()
+                return func(*args, **kwargs)
+            finally:
+                self._tracer.paused = False
+        inputs = operands(*args, *kwargs.values())
+        for each in inputs:
+            if isinstance(each, nn.Parameter):  # no graph shows those inside a reentrant checkpoint
+                self.spare(each)
+        if only_views(func):
+            return func(*args, **kwargs)
+        if (generator := kwargs.get("generator")) is not None:
+            self._undo.callback(generator.set_state, generator.get_state())
+        targets = written(func, args, kwargs)
+        for target in targets:
+            if (key := memory(target)) is not None and key not in self._made:
+                self._undo.callback(_put_back, target.detach(), target.clone())
+        # Autograd insists that a half tensor gets a half gradient.
+        if self._fp32 and not targets:
+            args = _widened(args)
+            if running_node() is None or torch.is_grad_enabled():
+                kwargs = dict(zip(kwargs, _widened(list(kwargs.values())), strict=True))
+        result = func(*args, **kwargs)
+        made = {*map(memory, operands(result))} - {*map(memory, inputs)}
+        self._made.update(key for key in made if key is not None)
+        return result
+
+
+def _put_back(target: Tensor, value: Tensor) -> None:
+    with torch.inference_mode(target.is_inference()):
+        target.data.copy_(value)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_widened, value))
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in HALF else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
+
+
+def _called_by_sharding() -> bool:
+    frame: Any = sys._getframe()
+    while frame is not None and not in_sharding_code(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None
