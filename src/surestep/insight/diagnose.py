@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from surestep import rng
 from surestep.engines.fsdp import Sharded
 from surestep.insight.finding import Evidence, Finding, finding_from
-from surestep.insight.pact import Pact
-from surestep.insight.rerun import Result, rerun
-from surestep.insight.sandbox import same_random_state
-from surestep.insight.tensors import bad_in, tensors_in
+from surestep.insight.tracing.pact import Pact
+from surestep.insight.tracing.rerun import Result, rerun
+from surestep.insight.tracing.sandbox import same_random_state
+from surestep.insight.tracing.tensors import bad_in, tensors_in
 from surestep.kernels.records import HALF
 from surestep.loss_scale import DynamicLossScale
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 
 from surestep.errors import listing
-from surestep.insight.rerun import Result
-from surestep.insight.sites import Site
-from surestep.insight.tracer import Origin
+from surestep.insight.tracing.rerun import Result
+from surestep.insight.tracing.sites import Site
+from surestep.insight.tracing.tracer import Origin
 
 __all__ = ["Finding"]
 

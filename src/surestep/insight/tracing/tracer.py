@@ -8,6 +8,7 @@ or a parameter's gradient.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any, NamedTuple
@@ -16,15 +17,15 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor
 
-from surestep.insight.sites import Site, Sites
-from surestep.insight.tensors import Bad, bad_in, extremes, memory, operands
+from surestep.insight.tracing.sites import Site, Sites
+from surestep.insight.tracing.tensors import Bad, bad_in, extremes, memory, operands
 from surestep.torch_private import OperationMode, written_arguments
 
 # Their results are uninitialised, or their first argument is overwritten without being read.
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _OVERWRITES = {"copy_", "fill_"}
 # They are made to take a mask, so whatever goes wrong in them is not the mask's doing.
-_TAKE_MASKS = ("add", "baddbmm", "attention", "softmax_backward")
+_TAKES_MASKS = re.compile(r"^(add_?|baddbmm_?)$|attention|softmax_backward")
 _EXPONENTIALS = {"exp", "exp2", "expm1", "sinh", "cosh"}
 
 
@@ -89,9 +90,10 @@ class Tracer(OperationMode):
             found = [(each, bad_in(before.get(id(each), each))) for each in read]
             inputs = [(origin, bad) for each, bad in found if (origin := self.origin(each, site, bad))]
             for output, bad in spoilt:
-                origin = self._inherited(inputs, site, bad, output.dtype)
+                fills = bad == Bad.MINUS_INF and _has_constant(args, kwargs)
+                origin = None if fills else self._inherited(inputs, name, site, bad, output.dtype)
                 if origin is None:
-                    cause, peak = _cause(func, args, kwargs, before, site.operation, bad)
+                    cause, peak = _cause(func, args, kwargs, before, name, bad)
                     origin = Origin(cause, site, bad, output.dtype, next(self._order), peak=peak)
                     self._latest = self._latest if cause == "mask" else origin
                 if (key := memory(output)) is not None:
@@ -99,7 +101,7 @@ class Tracer(OperationMode):
         return result
 
     def _inherited(
-        self, inputs: Sequence[tuple[Origin, Bad]], site: Site, bad: Bad, dtype: torch.dtype
+        self, inputs: Sequence[tuple[Origin, Bad]], name: str, site: Site, bad: Bad, dtype: torch.dtype
     ) -> Origin | None:
         """The origin for a result, or None if its inputs do not account for it."""
         if not inputs:
@@ -108,13 +110,14 @@ class Tracer(OperationMode):
         def harmless(origin: Origin, held: Bad) -> bool:
             return held == Bad.MINUS_INF or (origin.cause == "mask" and origin.mask is None)
 
+        if bad == Bad.MINUS_INF:  # whatever else an input held is gone
+            inputs = [each for each in inputs if each[1] == bad] or inputs
         origin, held = min(inputs, key=lambda each: (harmless(*each), each[0].precedence()))
         if not harmless(origin, held) or bad in held:
             return origin
-        if any(part in site.operation for part in _TAKE_MASKS) and origin.cause != "overflow":
-            # Adding a bias is not adding a mask: there the infinity is a factor.
-            return origin if site.operation.startswith("addm") or origin.cause == "weight" else None
-        if origin.cause in ("mask", "buffer") or "softmax" in site.operation:
+        if _TAKES_MASKS.search(name):
+            return origin if origin.cause in ("overflow", "weight") else None
+        if origin.cause in ("mask", "buffer") or "softmax" in name:
             return Origin("mask", site, bad, dtype, next(self._order), origin.source, origin.site)
         return origin
 
@@ -129,11 +132,16 @@ def written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tens
     return operands(*(args[at] if at < len(args) else kwargs.get(name) for at, name in places))
 
 
+def _has_constant(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether it was given a number that is not finite, as `masked_fill` is."""
+    return any(isinstance(each, float) and not math.isfinite(each) for each in (*args, *kwargs.values()))
+
+
 def _cause(
-    func: Any, args: Any, kwargs: dict[str, Any], before: dict[int, Tensor], operation: str, bad: Bad
+    func: Any, args: Any, kwargs: dict[str, Any], before: dict[int, Tensor], name: str, bad: Bad
 ) -> tuple[str, float | None]:
     """Why finite inputs gave a result that is not. It is an overflow if float64 would have held it."""
-    if any(isinstance(each, float) and not math.isfinite(each) for each in (*args, *kwargs.values())):
+    if _has_constant(args, kwargs):
         return "undefined" if bad == Bad.NAN else "mask", None
 
     def wide(value: Any) -> Any:
@@ -151,5 +159,5 @@ def _cause(
     except (RuntimeError, TypeError, ValueError):  # no such kernel, or no memory for it
         return "undefined" if bad == Bad.NAN else "overflow", None
     if bad_in(first):
-        return "overflow" if operation in _EXPONENTIALS else "undefined", None
+        return "overflow" if name.strip("_") in _EXPONENTIALS else "undefined", None
     return "overflow", max(map(abs, extremes(first)))

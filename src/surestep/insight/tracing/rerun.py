@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from surestep.engines.fsdp import Sharded
-from surestep.insight.pact import Pact
-from surestep.insight.sandbox import Sandbox, lent, stand_ins
-from surestep.insight.sites import Site, Sites
-from surestep.insight.tensors import memory, tensors_in
-from surestep.insight.tracer import Origin, Tracer
+from surestep.insight.tracing.pact import Pact
+from surestep.insight.tracing.sandbox import Sandbox, lent, stand_ins
+from surestep.insight.tracing.sites import Site, Sites
+from surestep.insight.tracing.tensors import memory, tensors_in
+from surestep.insight.tracing.tracer import Origin, Tracer
 from surestep.micro_batch import check_loss
 from surestep.names import parameter_names, state_names
 from surestep.window import _MAX_SPAN, _power_of_two

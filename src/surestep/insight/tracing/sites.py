@@ -13,10 +13,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
-from surestep.names import module_names
+from surestep import names
 from surestep.torch_private import node_number, running_node
 
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, names))
 
 
 class Site(NamedTuple):
@@ -36,7 +36,7 @@ class Sites:
     """
 
     def __init__(self, model: nn.Module, top: FrameType) -> None:
-        self._modules = {id(module): (name, module) for module, name in module_names(model).items()}
+        self._modules = {id(module): (name, module) for module, name in names.module_names(model).items()}
         self._top = top  # the frames above it are not part of the pass
         self._calls: Counter[int] = Counter()
         self._numbers: list[int] = []

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from surestep import rng
 from surestep.distributed import own_part, replicators
-from surestep.insight.pact import Pact
-from surestep.insight.tensors import memory, operands
-from surestep.insight.tracer import Tracer, only_views, written
+from surestep.insight.tracing.pact import Pact
+from surestep.insight.tracing.tensors import memory, operands
+from surestep.insight.tracing.tracer import Tracer, only_views, written
 from surestep.kernels.records import HALF
 from surestep.optim.base import Keeper, parameters
 from surestep.precision import full_value
@@ -80,6 +80,7 @@ def lent(stepper: Stepper, scale: float) -> Iterator[None]:
     """A loss function may use the stepper's `forward` and `grad`, which must not touch its window."""
     with _restored(vars(stepper)), _restored(vars(stepper._window)), _restored(vars(stepper._scaler)):
         stepper._scaler.scale = stepper._scaler.scale.new_tensor(scale)
+        stepper._updating = True  # which refuses the rest
         vars(stepper)["forward"] = lambda last=False: ExitStack()
         yield
 
