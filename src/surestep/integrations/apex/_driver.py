@@ -1,0 +1,225 @@
+"""What `amp.initialize` does to an optimizer.
+
+Scripts keep the object that they made, in schedulers and in variables that they never assign again. So, as
+in Apex, its methods are replaced in place. The core calls those same methods, and then gets the old ones.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, wraps
+from types import MethodType
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from surestep import stages
+from surestep.distributed import own_part
+from surestep.errors import DivergenceError, log
+from surestep.guard import findings, guarded_step
+from surestep.integrations.apex._gradients import Gradients
+from surestep.integrations.apex._options import Options
+from surestep.integrations.apex._state import LossScaler, amp_state
+from surestep.kernels.records import HALF, Clip, Decision
+from surestep.names import group_names, parameter_names
+from surestep.optim.base import parameters
+from surestep.optim.fused import Fused
+from surestep.optim.masters import MasterWeights
+from surestep.precision import with_masters
+from surestep.report import Outcome, cause
+from surestep.running_stats import RunningStats
+from surestep.torch_private import eager, mark_stepped
+
+MAX_SKIPS = 50
+_APPLIED = torch.tensor(Decision(), dtype=torch.float64, device="cpu")
+
+drivers: WeakSet[Driver] = WeakSet()
+
+
+def driver_of(optimizer: Any) -> Driver | None:
+    driver = getattr(optimizer, "_amp_stash", None)  # Apex's name, which libraries probe for
+    return driver if isinstance(driver, Driver) else None
+
+
+def stepper_arguments(optimizer: Optimizer) -> dict[str, Any]:
+    """The arguments with which a `Stepper` goes on from `amp.initialize`. The model does its own casting."""
+    if (driver := driver_of(optimizer)) is None and not hasattr(optimizer, "_amp_disabled"):
+        raise RuntimeError(
+            f"this {type(optimizer).__name__} has not been through amp.initialize; call "
+            "`model, optimizer = amp.initialize(model, optimizer, opt_level=...)` first"
+        )
+    return {"precision": None, "loss_scale": driver.scalers[0].onward() if driver else "auto"}
+
+
+class Driver:
+    options: Options
+    scalers: list[LossScaler]
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = self._keeper = optimizer
+        self.gradients = Gradients(optimizer)
+        self.open = False  # inside `scale_loss`
+        self.unsynced = False  # the last backward pass was under DDP's `no_sync`
+        self.unchecked: LossScaler | None = None  # of gradients whose check was put off
+        self._culprits: list[str] | None = None  # of an overflow since the last step
+        self._pending = False  # `scale_loss` has run since the last step
+        self._inner: dict[str, Callable[[], Any]] | None = None  # set while the core is at work
+        self._outcome: Outcome | None = None
+        self._skips = 0
+        self._replace("step", self._step)
+        self._replace("state_dict", self._through_keeper)
+        self._replace("load_state_dict", self._through_keeper)
+        vars(optimizer)["_amp_stash"] = self
+        drivers.add(self)
+
+    def configure(self, model: nn.Module, options: Options, scalers: list[LossScaler]) -> None:
+        self.options, self.scalers, self._names = options, scalers, parameter_names(model)
+        self._stats = RunningStats()
+        self._stats.watch(_own_layers(model, self.optimizer))
+        own = own_part(self.optimizer)
+        if isinstance(own, Fused) and options.cast_model_type in HALF:
+            keeps = options.master_weights or getattr(own, "master_weights", False)
+            for group in (own.defaults, *own.param_groups, *self.optimizer.param_groups):
+                if not keeps or group.get("master") == "none":
+                    group["master"] = "fp32" if keeps else "none"
+        self.keeper()
+
+    def keeper(self) -> Optimizer:
+        """The optimizer, inside `MasterWeights` from the time that a foreign one has half parameters."""
+        self._keeper = with_masters(self._keeper, {})
+        return self._keeper
+
+    def names(self) -> list[str]:
+        positions = group_names(self.optimizer.param_groups)
+        return [
+            self._names.get(p, name) for p, name in zip(parameters(self.optimizer), positions, strict=True)
+        ]
+
+    def before_backward(self, scaler: LossScaler, delayed: bool) -> None:
+        if self._culprits is not None:  # the step is lost, and this pass must not be blamed for it
+            Optimizer.zero_grad(self.optimizer, set_to_none=False)
+        self.gradients.scale(scaler.loss_scale(), whole=delayed or self.unsynced)
+        self._stats.before_backward()
+        self.open, self._pending, self.unchecked = True, True, scaler
+
+    def after_backward(self, delayed: bool) -> None:
+        self.open = False
+        self._stats.after_pass()
+        if not delayed:
+            self.gradients.unscale()
+
+    def doom(self, culprits: list[str]) -> None:
+        self._culprits = self._culprits or culprits
+
+    def _replace(self, name: str, method: Callable[..., Any]) -> None:
+        old = getattr(self.optimizer, name)
+
+        @wraps(old)  # with the mark that a scheduler leaves on `step`
+        def new(_: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            if self._inner is not None:
+                return self._inner.get(name, old)(*args, **kwargs)
+            return method(name, old, *args, **kwargs)
+
+        setattr(self.optimizer, name, MethodType(new, self.optimizer))
+
+    @contextmanager
+    def _in_core(self, **calls: Callable[[], Any]) -> Iterator[Optimizer]:
+        self._inner = calls
+        try:
+            yield self.keeper()
+        finally:
+            self._inner = None
+
+    def _through_keeper(self, name: str, old: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._in_core() as keeper:
+            return (
+                getattr(keeper, name)(*args, **kwargs)
+                if keeper is not self.optimizer
+                else old(*args, **kwargs)
+            )
+
+    @eager
+    def _step(self, name: str, old: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.open:
+            raise RuntimeError(
+                "step() was called inside amp.scale_loss, on scaled gradients; call it afterwards"
+            )
+        closure = kwargs.pop("closure", None)
+        if args and callable(args[0]):
+            closure, args = args[0], args[1:]
+        with torch.enable_grad():
+            results = [] if closure is None else [closure()]
+        call = partial(old, *args, **kwargs)
+        with self._in_core(step=lambda: results.append(call())) as keeper:
+            if self._pending:
+                self._update(keeper)
+            else:  # the gradients are not amp's: a `Stepper` may be at work, which has made its own checks
+                keeper.step()
+        if (
+            isinstance(keeper, MasterWeights)
+            and self.options.cast_model_type
+            and not self.options.master_weights
+        ):
+            for param in parameters(keeper):  # they served only to keep the arithmetic and the state in fp32
+                if param.dtype in HALF:
+                    keeper._set_master(param, None)
+        return results[0] if results else None
+
+    def _update(self, keeper: Optimizer) -> None:
+        self.gradients.unscale()
+        if (scaler := self.unchecked) is not None:
+            check([self], scaler)
+        earlier, culprits = self._outcome, self._culprits
+        self._outcome, self._culprits, self._pending, self.unsynced = None, None, False, False
+        if earlier is not None:  # read one update late, so that nothing waits for a GPU
+            self._count(None if earlier.applied else earlier.culprits)
+        if culprits is None:
+            self._outcome = guarded_step(keeper)  # which checks again, since `.grad` may have been edited
+            self._stats.close(_APPLIED)
+            return
+        mark_stepped(self.optimizer)
+        self._stats.close()
+        scales = ", ".join(f"{each.loss_scale():g}" for each in self.scalers)
+        level = logging.WARNING if amp_state.verbosity else logging.DEBUG
+        log.log(level, "update skipped: %s; the loss scale is now %s", cause("gradient", culprits), scales)
+        self._count(culprits)
+
+    def _count(self, culprits: list[str] | None) -> None:
+        self._skips = 0 if culprits is None else self._skips + 1
+        if culprits is not None and self._skips >= MAX_SKIPS:
+            self._skips = 0
+            raise DivergenceError(
+                f"{MAX_SKIPS} updates in a row were skipped: {cause('gradient', culprits)}. The weights are "
+                "the last good ones; look for a loss that is not finite, or lower a static loss_scale",
+                "gradient",
+                culprits,
+            )
+
+
+def check(sharing: Sequence[Driver], scaler: LossScaler) -> None:
+    """Look for an overflow, which moves the scale and costs all these optimizers their next step."""
+    measurement = stages.measure(stages.gather([each.keeper() for each in sharing], {}), 1.0, Clip())
+    decision = stages.decide(measurement).cpu()
+    scaler.follow(decision[0])
+    found = findings(Decision.read(decision), measurement, lambda: [n for d in sharing for n in d.names()])
+    for driver in sharing:
+        driver.unchecked = None
+        if not found["applied"]:
+            driver.doom(found["culprits"])
+
+
+def _own_layers(model: nn.Module, optimizer: Optimizer) -> nn.Module:
+    """The largest parts of the model that this optimizer alone trains, whose statistics its skip undoes."""
+    own, parts, queue = set(parameters(optimizer)), nn.ModuleList(), [model]
+    for module in queue:
+        trained = [param in own for param in module.parameters() if param.requires_grad]
+        if trained and all(trained):
+            parts.append(module)
+        elif any(trained):
+            queue.extend(module.children())
+    return parts

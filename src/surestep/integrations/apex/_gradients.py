@@ -1,0 +1,88 @@
+"""An optimizer's `.grad`, taken under the loss scale for a backward pass and out of it afterwards.
+
+Between passes `.grad` holds the true gradient, and that of a half parameter is fp32. So there is one gradient
+to clip, edit or zero, whether it is reached through the model, the optimizer or `amp.master_params`.
+DDP refuses a gradient that is wider than its parameter, so during a pass the fp32 one waits aside.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from surestep.kernels.records import HALF
+from surestep.kernels.reference import scale_, widened
+from surestep.optim.base import parameters
+from surestep.optim.plan import overlapping
+from surestep.shards import local
+from surestep.sums import Sums
+
+
+def _give(param: Tensor, gradient: Tensor | None, dtype: torch.dtype | None = None) -> None:
+    """Set `.grad`, and the dtype that autograd must deliver. None allows any."""
+    param.grad = None
+    param.grad_dtype = dtype  # type: ignore[attr-defined]
+    param.grad = gradient
+
+
+def _multiply(params: list[Tensor], factor: float) -> None:
+    if factor == 1:
+        return
+    present = [(param, param.grad) for param in params if param.grad is not None]
+    shared = overlapping([gradient for _, gradient in present])  # these would be scaled twice
+    gradients = []
+    for row, (param, gradient) in enumerate(present):
+        if gradient.is_sparse or row in shared:
+            param.grad = gradient = gradient.coalesce() if gradient.is_sparse else gradient.clone()
+        gradients.append(local(gradient))
+    scale_(gradients, factor)
+
+
+class Gradients:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._scale: float | None = None  # what `.grad` is under, if it is not the true gradient
+        self._aside: dict[Tensor, Tensor | None] = {}
+
+    def _halves(self) -> list[Tensor]:
+        return [p for p in parameters(self._optimizer) if p.dtype in HALF and p.requires_grad]
+
+    def set_aside(self) -> None:
+        """Make way for half gradients. A pass for another optimizer may reach these parameters too."""
+        for param in self._halves() if self._scale is None else ():
+            if param not in self._aside and param.grad_dtype is None:  # type: ignore[attr-defined]
+                self._aside[param] = param.grad
+                _give(param, None, param.dtype)
+
+    def put_back(self) -> None:
+        """Undo `set_aside`. As in Apex, what another optimizer's loss has left here is dropped."""
+        for param, gradient in self._aside.items():
+            _give(param, gradient)
+        self._aside.clear()
+
+    @torch.no_grad()
+    def scale(self, scale: float, whole: bool) -> None:
+        """With `whole`, earlier half gradients stay in `.grad` too, for ranks that have yet to share them."""
+        self.set_aside()
+        _multiply(parameters(self._optimizer), scale / (self._scale or 1))
+        self._scale = scale
+        if whole:
+            for param, gradient in self._aside.items():
+                param.grad = None if gradient is None else (gradient * scale).to(param.dtype)
+            self._aside.clear()
+
+    @torch.no_grad()
+    def unscale(self) -> None:
+        if self._scale is None:
+            return
+        factor, self._scale = 1 / self._scale, None
+        _multiply([p for p in parameters(self._optimizer) if p.dtype not in HALF], factor)
+        sums, halves = Sums(), self._halves()  # new memory, since the user may have kept the last `.grad`
+        for param, gradient in self._aside.items():
+            if gradient is not None:
+                sums.adopt(param, widened(gradient))
+        self._aside.clear()
+        sums.add(halves, factor)
+        for param in halves:
+            _give(param, sums.held.get(id(param)))

@@ -1,0 +1,112 @@
+"""What `amp.initialize` does to a model: its dtypes, its forward and its state dict."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surestep.distributed import replicators
+from surestep.integrations.apex._casts import floats_to, is_float, mapped, switch
+from surestep.integrations.apex._options import Options
+from surestep.kernels.records import HALF
+from surestep.torch_private import RunningNorm, own_buffers
+
+
+class Forward:
+    """Stands in for a model's `forward`, since trainers also call that directly, past any hook.
+
+    It is no closure, so a copy or a pickle of the model calls its own layers.
+    """
+
+    __name__ = "forward"
+
+    def __init__(self, model: nn.Module, options: Options, outputs: torch.dtype | None) -> None:
+        inner = model.forward
+        self.__wrapped__: Callable[..., Any] = inner.__wrapped__ if isinstance(inner, Forward) else inner
+        self.model, self.outputs = model, outputs
+        self.inputs, self.autocast = options.cast_model_type, options.patch_torch_functions
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Trainers read it to choose how to pass a batch."""
+        return inspect.signature(self.__wrapped__)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.inputs is not None:
+            args, kwargs = mapped((args, kwargs), self._input)
+        first = next(chain(self.model.parameters(), filter(is_float, args)), None)
+        casting = self.autocast and not switch.off
+        with (
+            torch.autocast(first.device.type, torch.float16)
+            if casting and first is not None
+            else nullcontext()
+        ):
+            result = self.__wrapped__(*args, **kwargs)
+        return mapped(result, _widened) if self.outputs is None else floats_to(result, self.outputs)
+
+    def _input(self, leaf: Any) -> Any:
+        """As in Apex, a batch class of the user's is cast by its own `to`."""
+        batch = hasattr(leaf, "to") and not isinstance(leaf, Tensor | nn.Module | type)
+        return leaf.to(self.inputs) if batch or is_float(leaf) else leaf
+
+
+def _widened(leaf: Any) -> Any:
+    return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALF else leaf
+
+
+def _save_in_fp32(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """`keep_vars=True` asks for the parameters themselves, and gets them."""
+    for name, _ in chain(
+        module.named_parameters(recurse=False, remove_duplicate=False), own_buffers(module).items()
+    ):
+        if prefix + name in state and not isinstance(state[prefix + name], nn.Parameter):
+            state[prefix + name] = _widened(state[prefix + name])
+
+
+def _dtype_in(module: nn.Module, dtype: torch.dtype, keep_norms: bool) -> torch.dtype:
+    return torch.float32 if keep_norms and isinstance(module, RunningNorm) else dtype
+
+
+def changes(model: nn.Module, dtype: torch.dtype | None, keep_norms: bool) -> dict[Tensor, torch.dtype]:
+    """The parameters that a cast would change, with their new dtypes."""
+    if dtype is None:
+        return {}
+    found: dict[Tensor, torch.dtype] = {}
+    for module in model.modules():
+        wanted = _dtype_in(module, dtype, keep_norms)
+        found |= {p: wanted for p in module.parameters(recurse=False) if is_float(p) and p.dtype != wanted}
+    if any(param in found for wrapper in replicators(model) for param in wrapper.parameters()):
+        raise ValueError(
+            "models: DistributedDataParallel has already fixed the parameters' dtypes; "
+            "call amp.initialize before wrapping the model"
+        )
+    return found
+
+
+def convert(model: nn.Module, dtype: torch.dtype, keep_norms: bool) -> None:
+    """Cast in place. Unlike `surestep.cast` this narrows buffers, which models written for Apex count on."""
+    for param, wanted in changes(model, dtype, keep_norms).items():
+        param.grad, param.data = None, param.data.to(wanted)
+    for module in model.modules():
+        for name, buffer in own_buffers(module).items():
+            if buffer is not None and buffer.is_floating_point():
+                setattr(module, name, buffer.to(_dtype_in(module, dtype, keep_norms)))
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+
+
+def prepare(model: nn.Module, options: Options, outputs: torch.dtype | None) -> None:
+    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        model = model.module
+    if options.cast_model_type is not None:
+        convert(model, options.cast_model_type, options.keep_batchnorm_fp32)
+    if options.cast_model_type in HALF:
+        for module in model.modules():
+            module.register_state_dict_post_hook(_save_in_fp32)
+    vars(model)["forward"] = Forward(model, options, outputs)

@@ -1,0 +1,67 @@
+"""What Apex's interface makes global: `amp.state_dict()` and the cast decorators name no optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from surestep.errors import positive
+from surestep.integrations.apex._options import DISABLED, Options
+from surestep.loss_scale import DynamicLossScale, Scaler
+
+
+class LossScaler:
+    """The scale of one loss. Scripts read `loss_scale()`, and write `_loss_scale` to start elsewhere."""
+
+    def __init__(self, rule: float | DynamicLossScale) -> None:
+        self.rule = rule
+        self.dynamic = isinstance(rule, DynamicLossScale)
+        self._scaler = Scaler(rule, fp16=True)
+
+    def loss_scale(self) -> float:
+        return float(self._scaler.scale)
+
+    @property
+    def _loss_scale(self) -> float:
+        return self.loss_scale()
+
+    @_loss_scale.setter
+    def _loss_scale(self, value: float) -> None:
+        self._scaler.scale = self._scaler.scale.new_tensor(positive("loss_scale", value))
+
+    @property
+    def _unskipped(self) -> int:
+        return int(self._scaler.streak)
+
+    def follow(self, reason: Tensor) -> None:
+        self._scaler.follow(reason)
+
+    def onward(self) -> float | DynamicLossScale:
+        """The rule, starting from the scale as it is now."""
+        rule, scale = self.rule, self.loss_scale()
+        if not isinstance(rule, DynamicLossScale):
+            return scale
+        return replace(rule, init_scale=min(max(scale, rule.min_scale), rule.max_scale))
+
+    def state(self) -> dict[str, Any]:
+        return {"loss_scale": self.loss_scale(), "unskipped": self._unskipped}
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        """A static scale is an argument, and stays."""
+        scale, streak = saved["loss_scale"], saved["unskipped"]
+        self._scaler.load({"scale": scale, "dynamic": True, "streak": streak, "overflows": 0})
+
+
+@dataclass
+class AmpState:
+    """What the last call of `amp.initialize` chose. One without optimizers replaces no scales."""
+
+    opt_properties: Options = DISABLED
+    loss_scalers: list[LossScaler] = field(default_factory=list)
+    verbosity: int = 1
+
+
+amp_state = AmpState()
