@@ -1,0 +1,6 @@
+"""fairseq's `FP16Optimizer` on the fused kernels. It works without fairseq, from an `argparse.Namespace`."""
+
+from surestep.integrations.fairseq.fp16_optimizer import FP16Optimizer
+from surestep.integrations.fairseq.scaler import DynamicLossScaler
+
+__all__ = ["DynamicLossScaler", "FP16Optimizer"]

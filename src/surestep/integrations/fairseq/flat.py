@@ -1,0 +1,131 @@
+"""fairseq keeps the masters and each moment as one flat tensor. Ours are kept for each parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from surestep.integrations.fairseq.rules import NAG
+from surestep.kernels.records import HALF
+from surestep.optim.base import Keeper, laid_out_like, parameters, refuse_shared
+from surestep.optim.masters import MasterWeights
+
+
+def _trainable(params: Sequence[Tensor]) -> list[Tensor]:
+    return [param for param in params if param.requires_grad]
+
+
+def _size(params: Sequence[Tensor]) -> int:
+    return sum(map(Tensor.numel, params))
+
+
+def _starts(params: Sequence[Tensor]) -> Iterator[tuple[Tensor, int]]:
+    start = 0
+    for param in params:
+        yield param, start
+        start += param.numel()
+
+
+def _part(flat: Tensor, param: Tensor, start: int) -> Tensor:
+    return flat.detach()[start : start + param.numel()].view(param.shape)
+
+
+def _entry(flat_state: Mapping[str, Any], param: Tensor, start: int) -> dict[str, Any]:
+    """One parameter's share of the state: views of the flat tensors, and its own copy of all else."""
+    return {
+        key: _part(value, param, start) if _is_flat(key, value) else deepcopy(value)
+        for key, value in flat_state.items()
+    }
+
+
+def _is_flat(key: str, value: object) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 1 and key != "step"
+
+
+def flattened(params: Sequence[Tensor]) -> nn.Parameter:
+    """The trainable parameters, as one fp32 parameter."""
+    if not (trainable := _trainable(params)):
+        raise ValueError("params: none requires grad, so there is nothing to optimize")
+    flat = torch.empty(_size(trainable), dtype=torch.float32, device=trainable[0].device)
+    for param, start in _starts(trainable):
+        _part(flat, param, start).copy_(param.detach())
+    return nn.Parameter(flat)
+
+
+class Masters:
+    """Turns an optimizer of one flat parameter into one of the model's, whose masters lie in the flat one."""
+
+    def __init__(self, optimizer: Optimizer, flat: Tensor, params: list[Tensor]) -> None:
+        refuse_shared(params, lambda: [f"parameter {at}" for at in range(len(params))])
+        members = params if flat.numel() == _size(params) else _trainable(params)
+        if (flat.dtype, flat.shape) != (torch.float32, (_size(members),)):
+            raise ValueError(
+                f"fp32_params: got a {flat.dtype} tensor of shape {tuple(flat.shape)}; give the "
+                f"{_size(members)} elements of params as one flat fp32 parameter"
+            )
+        if len(optimizer.param_groups) != 1 or list(map(id, parameters(optimizer))) != [id(flat)]:
+            raise ValueError("fp32_optimizer: must be built on [fp32_params] alone, and be used only once")
+        self._flat, self._places = flat, list(_starts(members))
+        group, state = optimizer.param_groups[0], optimizer.state.pop(flat, None)
+        group["params"] = list(params)
+        group.pop("param_names", None)
+        for param, start in self._places if state else ():  # Adagrad, for one, starts with state
+            optimizer.state[param] = {
+                key: laid_out_like(param, value, copy=True) if _is_flat(key, state[key]) else value
+                for key, value in _entry(state, param, start).items()
+            }
+        self.keeper = optimizer if isinstance(optimizer, Keeper) else MasterWeights(optimizer)
+        self._adopt()
+
+    def _adopt(self) -> None:
+        for param, start in self._places:
+            if param.dtype in HALF and param.requires_grad:
+                self.keeper._set_master(param, laid_out_like(param, _part(self._flat, param, start)))
+
+    def refresh(self) -> None:
+        """Copy in the values that cannot lie in the flat parameter, such as fp32 or channels_last ones."""
+        base = self._flat.data_ptr()
+        for param, start in self._places:
+            master = self.keeper._master(param)
+            if master is None or master.data_ptr() != base + 4 * start:
+                _part(self._flat, param, start).copy_((param if master is None else master).detach())
+
+    def load(self, packed: dict[str, Any]) -> None:
+        self.keeper.load_state_dict(packed)
+        self.refresh()
+        self._adopt()
+
+
+def unflattened(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """A state that fairseq wrote, as one with an entry for each trainable parameter."""
+    params, groups = parameters(optimizer), saved["param_groups"]
+    if (lengths := [len(group["params"]) for group in groups]) != [1]:
+        raise ValueError(
+            f"state_dict: its groups have {lengths} parameters, so it is not the state of an FP16Optimizer, "
+            "which has one flat parameter; reset the optimizer"
+        )
+    group, trainable = {**groups[0]}, _trainable(params)
+    flat_state = {**saved["state"].get(group["params"][0], {})}
+    for key, value in flat_state.items():
+        # Given frozen parameters, fairseq makes room for them, but packs the others to the front.
+        if _is_flat(key, value) and len(value) not in (_size(trainable), _size(params)):
+            raise ValueError(
+                f"state_dict: its {key} has {len(value)} elements, but the trainable parameters have "
+                f"{_size(trainable)}; it is of another model, or other parameters were frozen"
+            )
+    if isinstance(optimizer, NAG):
+        if "lr_old" not in group:
+            raise ValueError(
+                "state_dict: it has no 'lr_old', so nag did not save it; use the optimizer that did"
+            )
+        if (rate := group.pop("lr_old")) and "momentum_buffer" in flat_state:
+            flat_state["momentum_buffer"] = flat_state["momentum_buffer"].float() / -rate
+        group["nesterov"] = False
+    positions = {id(param): at for at, param in enumerate(params)}
+    state = {positions[id(param)]: _entry(flat_state, param, start) for param, start in _starts(trainable)}
+    return {"state": state, "param_groups": [{**group, "params": list(range(len(params)))}]}

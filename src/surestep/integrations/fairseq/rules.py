@@ -1,0 +1,78 @@
+"""fairseq's optimizers as rows of coefficients, inside the wrapper that fairseq puts around each."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from surestep import optim
+from surestep.integrations.fairseq import host
+from surestep.integrations.fairseq.host import listed, option
+from surestep.kernels.records import AdamRow, SGDRow
+from surestep.optim.fused import Group
+
+
+class Adam(optim.AdamW):
+    """Decay is decoupled, and eps is added before the bias correction."""
+
+    def _row(self, group: Group) -> Sequence[float]:
+        return AdamRow(*super()._row(group))._replace(eps=0.0, early_eps=group["eps"])
+
+
+class NAG(optim.SGD):
+    """Nesterov's momentum with decoupled decay.
+
+    fairseq stores the momentum times -lr, and corrects it whenever the rate changes. This stores it plain.
+    """
+
+    def _row(self, group: Group) -> Sequence[float]:
+        return SGDRow(*super()._row(group))._replace(
+            l2=0.0, decay=group["weight_decay"], of_gradient=1.0, of_momentum=group["momentum"]
+        )
+
+
+class Configured:
+    """A torch optimizer with the members that fairseq's own have around it."""
+
+    def __init__(self, optimizer: Optimizer, config: dict[str, Any]) -> None:
+        self.optimizer, self.optimizer_config = optimizer, config
+
+    def get_lr(self) -> Any:
+        return self.optimizer.param_groups[0]["lr"]
+
+    def set_lr(self, lr: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+
+
+_FUSED = {"adam": Adam, "sgd": optim.SGD, "nag": NAG}
+
+
+def build(args: Any, params: list[Tensor]) -> Any:
+    """The optimizer that `args` names: a fused one, or else any that is registered with fairseq."""
+    name = option(args, "optimizer")
+    if name not in _FUSED:
+        registered = host.optim.OPTIMIZER_REGISTRY if host.optim else {}
+        if host.optim is None or name not in registered:
+            known = ", ".join(sorted({*_FUSED, *registered}))
+            others = "" if host.optim else "; any other needs fairseq, which cannot be imported"
+            raise ValueError(f"optimizer={name!r}: not one of {known}{others}")
+        return host.optim.build_optimizer(args, params)
+    config = {"lr": listed(args, "lr")[0], "weight_decay": option(args, "weight_decay")}
+    if name == "adam":
+        config |= {"betas": _betas(option(args, "adam_betas")), "eps": option(args, "adam_eps")}
+    else:
+        config["momentum"] = option(args, "momentum")
+    return Configured(_FUSED[name](params, **config), config)
+
+
+def _betas(given: Any) -> tuple[float, float]:
+    try:
+        first, second = ast.literal_eval(given.strip()) if isinstance(given, str) else given
+        return float(first), float(second)
+    except (ValueError, TypeError, SyntaxError):
+        raise ValueError(f"adam_betas={given!r}: must be two plain numbers, such as '(0.9, 0.98)'") from None
