@@ -91,12 +91,13 @@ def test_grad_keeps_what_fp16_would_lose_and_passes_on_unused_inputs():
 def test_an_overflow_in_grad_lowers_the_scale_until_the_penalty_fits(backend):
     model, stepper = point(start=3, precision="fp16-true", accumulate=2)
 
-    def penalty(_):
+    def penalty():
         x = torch.ones(1, dtype=torch.float16, requires_grad=True)
         (slope,) = stepper.grad((model.w * x).float().sum(), x, create_graph=True)
         return (slope - 2.5) ** 2
 
-    assert [report.reason for report in stepper.run(range(6), penalty)] == ["gradient", "gradient", None]
+    reports = [stepper.step(penalty()) for _ in range(6)][1::2]
+    assert [report.reason for report in reports] == ["gradient", "gradient", None]
     assert (value(stepper), stepper.loss_scale) == (2, 2**14)
 
 

@@ -53,14 +53,14 @@ def test_the_scale_saves_a_gradient_that_fp16_would_lose(loss_scale, expected):
 
 def test_a_real_overflow_backs_off_until_the_gradient_fits():
     model, stepper = point(precision="fp16-true")
-    reports = list(stepper.run([3] * 3, model))
+    reports = [stepper.step(model(3)) for _ in range(3)]
     assert [(r.loss_scale, r.applied) for r in reports] == [(2**16, False), (2**15, False), (2**14, True)]
     assert (value(stepper), reports[-1].grad_norm) == (-3, 3)
 
 
 def test_a_gradient_beyond_fp16_is_reached_with_a_scale_below_1():
     model, stepper = point(precision="fp16-true", loss_scale=DynamicLossScale(init_scale=1), clip_norm=1)
-    assert list(stepper.run([2**16] * 2, model))[-1].grad_norm == 2**16
+    assert [stepper.step(model(2**16)) for _ in range(2)][-1].grad_norm == 2**16
     assert value(stepper) == approx(-1)
 
 
@@ -95,7 +95,7 @@ def test_hysteresis_waits_for_so_many_overflows_since_the_last_growth():
 
 def test_a_report_read_late_has_the_scale_that_it_used():
     model, stepper = point(loss_scale=DynamicLossScale(init_scale=2, growth_interval=1))
-    reports = list(stepper.run([1, 1, INF, 1], model))
+    reports = [stepper.step(model(slope)) for slope in (1, 1, INF, 1)]
     assert [report.loss_scale for report in reports] == [2, 4, 8, 4]
     assert value(stepper) == -3
 

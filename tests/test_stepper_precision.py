@@ -84,7 +84,9 @@ def test_mixed_precision_is_torchs_usual_recipe(backend, precision):
     optimizer = torch.optim.AdamW(twin.parameters())
     scaler = torch.amp.GradScaler(kind, enabled=precision == "fp16-mixed")
     stepper = Stepper(model, surestep.AdamW(model.parameters()), precision=precision, clip_norm=0.5)
-    for batch, report in zip(data, stepper.run(data, lambda batch: mse(model, batch)), strict=True):
+    for batch in data:
+        with stepper.forward():
+            report = stepper.step(mse(model, batch))
         optimizer.zero_grad()
         with torch.autocast(kind, FP16 if "fp16" in precision else BF16, enabled=precision != "fp32"):
             loss = mse(twin, batch)

@@ -5,6 +5,9 @@ from surestep.checkpoint import load, save
 from surestep.config import build
 from surestep.errors import CheckpointError, DivergenceError
 from surestep.guard import guarded_step
+from surestep.insight.diagnose import diagnose
+from surestep.insight.finding import Finding
+from surestep.insight.recorder import Recorder
 from surestep.kernels.choice import backend
 from surestep.loss_scale import DynamicLossScale
 from surestep.optim import SGD, Adam, AdamW, MasterWeights
@@ -19,13 +22,16 @@ __all__ = [
     "CheckpointError",
     "DivergenceError",
     "DynamicLossScale",
+    "Finding",
     "MasterWeights",
     "Outcome",
+    "Recorder",
     "Report",
     "Stepper",
     "backend",
     "build",
     "cast",
+    "diagnose",
     "groups",
     "guarded_step",
     "load",

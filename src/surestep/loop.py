@@ -1,113 +1,123 @@
-"""The whole loop, for those who would rather not write it."""
+"""The whole loop, for those who would rather not write it. As it holds a window's batches, it can replay."""
 
 from __future__ import annotations
 
-import io
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Generic
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
 
-from surestep.distributed import Ranks
+from surestep import rng
+from surestep.errors import DivergenceError, log, log_once
+from surestep.insight.diagnose import explain
+from surestep.lockstep import Batch, Turn, turns
 from surestep.report import Report
+from surestep.rewind import Buffers, Kept, random_state_kept
 
 if TYPE_CHECKING:
     from surestep.stepper import Stepper
 
-Batch = TypeVar("Batch")
 LossFunction = Callable[[Batch], Tensor | tuple[Tensor, float | Tensor]]
 
 
-def run(stepper: Stepper, batches: Iterable[Batch], loss_fn: LossFunction[Batch]) -> Iterator[Report]:
-    ranks = stepper._engine.ranks
-    turns: Iterable[tuple[Batch, Turn]] = (
-        ((batch, Turn()) for batch in batches)
-        if ranks.size == 1
-        else _Lockstep(batches, ranks).turns(lambda: stepper.accumulate - stepper._window.micro_batches)
-    )
-    for batch, turn in turns:
+class Loop(Generic[Batch]):
+    def __init__(self, stepper: Stepper, loss_fn: LossFunction[Batch]) -> None:
+        self._stepper, self._loss_fn = stepper, loss_fn
+        self._window, self._scaler = stepper._window, stepper._scaler
+        self._progress, self._ranks = stepper._progress, stepper._engine.ranks
+        self._held: list[tuple[Kept[Batch], Turn]] = []
+        self._buffers: Buffers | None = None
+        # Copying a batch can cost as much as moving it to a GPU. So it is done for the first window, which
+        # is the likeliest to overflow, and after that only if batches turn out to be edited in place.
+        self._deep, self._edits = True, False
+
+    def run(self, batches: Iterable[Batch]) -> Iterator[Report]:
+        stepper, window = self._stepper, self._window
+        for batch, turn in turns(batches, self._ranks, lambda: stepper.accumulate - window.micro_batches):
+            self._hold(batch, turn)
+            self._micro_batch(batch, turn)
+            if window.micro_batches >= stepper.accumulate:
+                yield self._finish()
+        if window.micro_batches:
+            yield self._finish()
+
+    def _hold(self, batch: Batch, turn: Turn) -> None:
+        """Keep what a replay needs, or a diagnosis. Where neither can come, keep nothing."""
+        if not self._window.micro_batches:
+            self._held = []
+            self._buffers = Buffers(self._stepper._model) if self._scaler.rule else None
+        if self._scaler.rule or self._progress.skips_left <= 2:
+            self._held.append((Kept(batch, self._deep), turn))
+
+    def _micro_batch(self, batch: Batch, turn: Turn) -> None:
         try:
-            with stepper.forward(turn.last):
-                result = loss_fn(batch)
+            with self._stepper.forward(turn.last):
+                result = self._loss_fn(batch)
         except BaseException:
-            stepper.discard()
+            self._stepper.discard()
             raise
         loss, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, 1.0)
-        if report := stepper.step(loss, 0.0 if turn.filler else weight):
-            yield report
-    if report := stepper.flush():
-        yield report
+        self._stepper.backward(loss, 0.0 if turn.filler else weight)
 
+    def _finish(self) -> Report:
+        if self._held:
+            self._deep = self._edits = self._edits or any(kept.edited for kept, _ in self._held)
+        try:
+            report = self._update()
+            if self._progress.skips_left <= 1:  # wait for a GPU, while the batches are still held
+                self._progress.check()
+        except DivergenceError as error:
+            raise DivergenceError(f"{error}.\n{self._diagnosis()}", error.reason, error.culprits) from None
+        finally:
+            self._held, self._buffers = [], None
+        return report
 
-class Turn(NamedTuple):
-    last: bool = False  # no rank has a batch after this one
-    filler: bool = False  # this rank has run out, and only keeps the others company
+    def _update(self) -> Report:
+        """End the window. If it overflows, run it again at ever lower scales."""
+        stepper, scaler = self._stepper, self._scaler
+        scale, replays = scaler.scale, 0
+        if report := stepper._update(replays, self._wants_replay):
+            return report
+        after_one_skip = scaler.state()
+        try:
+            while report is None:
+                scaler.fall_below(float(scale))
+                scale, replays = scaler.scale, replays + 1
+                log.info("a gradient overflowed: replaying the window at loss scale %g", float(scale))
+                self._replay()
+                report = stepper._update(replays, self._wants_replay)
+            return report
+        finally:
+            if not (report and report.applied):  # the scale was not to blame, and the floor would starve fp16
+                scaler.load(after_one_skip)
 
+    def _replay(self) -> None:
+        assert self._buffers is not None
+        self._buffers.restore()
+        with random_state_kept():  # fetching the batches may have drawn numbers too
+            for kept, turn in self._held:
+                rng.load(kept.random)
+                self._micro_batch(kept.batch(), turn)
 
-class _Lockstep(Generic[Batch]):
-    """Gives every rank as many batches as the one with the most, since a pass is full of collectives.
+    def _wants_replay(self, report: Report) -> bool:
+        """On a GPU, this is where the host waits."""
+        if self._scaler.rule is None or report.reason != "gradient":
+            return False
+        if report.loss_scale <= self._scaler.rule.min_scale or len(self._held) != report.micro_batches:
+            return False
+        spoilt = torch.tensor(sum(not kept.intact for kept, _ in self._held), device="cpu")
+        if self._ranks.total(spoilt):
+            log_once(
+                "a window that overflowed is skipped and not replayed, since a batch of it was changed in "
+                "place, or is part of an autograd graph; build such tensors inside loss_fn"
+            )
+            return False
+        self._window.rewind()
+        return True
 
-    A rank that runs out repeats its last batch, or borrows one if it never had any.
-    """
-
-    def __init__(self, batches: Iterable[Batch], ranks: Ranks) -> None:
-        self._ranks, self._source = ranks, iter(batches)
-        self._promised = _length(batches)  # and not yet drawn
-        self._ahead: deque[Batch] = deque()
-        self._spare: list[Batch] = []
-
-    def turns(self, room: Callable[[], int]) -> Iterator[tuple[Batch, Turn]]:
-        """`room` says how many micro-batches the window still takes."""
-        sure, more = 0, True  # turns that are known to come, and whether others might follow
-        while sure or more:
-            if not sure:
-                sure, more = self._agree(max(room(), 1))
-                continue
-            self._draw(1)
-            filler = not self._ahead
-            self._spare = self._spare if filler else [self._ahead.popleft()]
-            sure -= 1
-            yield self._spare[0], Turn(not (sure or more), filler)
-
-    def _draw(self, count: int) -> None:
-        drawn = list(islice(self._source, max(count - len(self._ahead), 0)))
-        self._ahead.extend(drawn)
-        if self._promised is not None:
-            self._promised -= len(drawn)
-
-    def _agree(self, room: int) -> tuple[int, bool]:
-        """One collective: for the whole run if the lengths are known, or else for a window."""
-        self._draw(room if self._promised is None else 1)
-        left, more = len(self._ahead) + (self._promised or 0), self._promised is None
-        lender = self._ranks.rank + 1 if self._ahead else 0
-        own = [left, more and left >= room, not (self._ahead or self._spare), lender]
-        most, more, needy, lender = self._ranks.total(torch.tensor(own, device="cpu"), largest=True).tolist()
-        if needy and lender:
-            self._borrow(lender - 1)
-        return (most, bool(more)) if lender else (0, False)
-
-    def _borrow(self, lender: int) -> None:
-        buffer = io.BytesIO()
-        with self._ranks.together():
-            if self._ranks.rank == lender:
-                torch.save(self._ahead[0], buffer)
-        pickled = self._ranks.value_of(lender, buffer.getvalue())
-        if not (self._ahead or self._spare):
-            device = self._ranks.device
-
-            def place(storage: torch.UntypedStorage, origin: str) -> torch.UntypedStorage:
-                return storage if origin == "cpu" else storage.to(device=device)
-
-            self._spare = [torch.load(io.BytesIO(pickled), place, weights_only=False)]  # type: ignore[arg-type]
-
-
-def _length(batches: Iterable[Batch]) -> int | None:
-    """How many there are, if that is more than an estimate."""
-    if type(batches) is DataLoader and not isinstance(batches.dataset, IterableDataset):
-        exact = type(batches.batch_sampler) is torch.utils.data.BatchSampler
-        return len(batches) if exact and hasattr(batches.sampler, "__len__") else None
-    return len(batches) if isinstance(batches, Sequence) else None
+    def _diagnosis(self) -> str:
+        with random_state_kept():
+            if self._held:
+                rng.load(self._held[0][0].random)
+            return explain(self._stepper, self._loss_fn, [kept.batch() for kept, _ in self._held])

@@ -86,6 +86,11 @@ class Scaler:
         values = [min(max(scale, rule.min_scale), rule.max_scale), saved["streak"], saved["overflows"]]
         self.scale, self.streak, self.overflows = self.scale.new_tensor(values)
 
+    def fall_below(self, scale: float) -> None:
+        """Use up the hysteresis: the same window at the same scale would only overflow again."""
+        while self.rule and self.rule.min_scale < scale <= float(self.scale):
+            self.follow(torch.tensor(Reason.GRADIENT, device="cpu"))
+
     def follow(self, reason: Tensor) -> None:
         """Only an overflow of the gradients lowers it: no scale cures a loss that is already not finite."""
         if (rule := self.rule) is None:

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from surestep.errors import DivergenceError, count, log
+from surestep.guard import findings
+from surestep.kernels.records import Decision, Reason
+from surestep.kernels.transfer import Readback
 from surestep.report import Report, cause
 from surestep.schedule import Schedule
+from surestep.stages import Measurement
+from surestep.window import Totals
 
 _ADVICE = {
     "loss": "look for bad data, a forward pass that overflows, or too high a rate",
@@ -25,6 +33,35 @@ class Progress:
         self.skips = 0  # in a row, and not finite: an empty window says nothing about divergence
         self._pending: tuple[Report, Callable[[], None]] | None = None
         self._diverged: Report | None = None
+
+    def report(
+        self,
+        totals: Totals,
+        measurement: Measurement,
+        decision: Tensor,
+        scale: Tensor,
+        names: Sequence[str],
+        replays: int,
+    ) -> Report:
+        """The report of the next update, which is read from the device when it is first needed."""
+        rates = [math.nan if rate is None else rate for rate in self.schedule.rates()]
+        copy, updates = Readback(decision, totals.loss, totals.weight, scale, *rates), self.updates
+
+        def read() -> dict[str, Any]:
+            numbers, fields = copy.wait(), len(Decision._fields)
+            verdict, (loss, weight, scale, *lr) = Decision(*numbers[:fields]), numbers[fields:]
+            return findings(verdict, measurement, lambda: names) | {
+                "updates": updates + (not verdict.reason),
+                "reason": Reason(int(verdict.reason)).name.lower() if verdict.reason else None,
+                "loss": loss,
+                "weight": weight,
+                "micro_batches": totals.micro_batches,
+                "loss_scale": scale,
+                "lr": lr,
+                "replays": replays,
+            }
+
+        return Report(read)
 
     def record(self, report: Report, deferred: bool) -> None:
         if deferred:
@@ -54,6 +91,11 @@ class Progress:
                 report.reason,
                 report.culprits,
             )
+
+    @property
+    def skips_left(self) -> int:
+        """Until the run is stopped. It does not wait, so an update that is pending may yet take one."""
+        return self.max_skips - self.skips
 
     def state(self) -> dict[str, int]:
         self.settle()

@@ -71,6 +71,7 @@ class Report(Outcome):
     lr: list[float]
     """The rate of each group of each optimizer, as this update used it."""
     replays: int
+    """How often `run` ran the window again after an overflow."""
 
     _fields = (
         "updates",
@@ -89,6 +90,7 @@ class Report(Outcome):
 
     def __str__(self) -> str:
         scale = f"  scale {self.loss_scale:g}" if self.loss_scale != 1 else ""
+        scale += f"  replays {self.replays}" if self.replays else ""
         if self.reason:
             why = cause(self.reason, self.culprits)
             return f"update {self.updates + 1} skipped: {why}  loss {self.loss:.4g}{scale}"

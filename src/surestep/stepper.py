@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
@@ -13,15 +12,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from surestep import loop, stages
+from surestep import stages
 from surestep.checkpoint.refinement import Refinement
 from surestep.checkpoint.state import Parts, gather, restore
 from surestep.engines import engine_for
 from surestep.errors import count
-from surestep.guard import findings
 from surestep.hooks import GradientHook, GradientHooks
-from surestep.kernels.records import Decision, Reason
-from surestep.kernels.transfer import Readback, refuse_capture
+from surestep.kernels.records import Decision
+from surestep.kernels.transfer import refuse_capture
+from surestep.lockstep import Batch
+from surestep.loop import Loop, LossFunction
 from surestep.loss_scale import LossScale, Scaler
 from surestep.micro_batch import check_loss, checked_weight
 from surestep.optim.base import optimizer_list
@@ -33,6 +33,7 @@ from surestep.roster import Roster
 from surestep.running_stats import RunningStats
 from surestep.schedule import Schedule
 from surestep.torch_private import eager
+from surestep.watchers import Update, Watchers
 from surestep.window import Totals
 
 
@@ -88,7 +89,7 @@ class Stepper:
         self._engine.align(self._roster, self._optimizers)
 
         self._window, self._stats, self._hooks = self._engine.window(), RunningStats(), GradientHooks()
-        self._refinement = Refinement()
+        self._refinement, self._watchers = Refinement(), Watchers()
         self._updating = False
         self._survey()
         weakref.finalize(self, self._window.warn_if_open)
@@ -170,28 +171,9 @@ class Stepper:
         self.backward(loss, weight, **options)
         return self.flush() if self._window.micro_batches >= self.accumulate else None
 
-    @eager
     def flush(self) -> Report | None:
         """End the window now, with an update that is applied or skipped. None if it is empty."""
-        if not self._window.micro_batches:
-            return None
-        with self._working():
-            self._progress.check()
-            self._engine.rest()
-            self._refinement.finish()
-            self._resurvey()
-            self._window.verify(self._roster)
-            totals = self._window.close(self._scaler.scale, self._mean)
-            sources, measurement, decision = self._judge(totals)
-            deferred = measurement.decider.defers
-            report = self._report(totals, measurement, decision)
-            stages.apply(sources, decision, deferred)
-            self._scaler.follow(decision[0])
-            self._stats.close(decision)
-            self._window.decided(decision)
-        self._window.clear()
-        self._progress.record(report, deferred)
-        return report
+        return self._update() if self._window.micro_batches else None
 
     def discard(self) -> None:
         """Drop the open window: its gradients, and what it did to norm layers' running statistics."""
@@ -199,9 +181,12 @@ class Stepper:
         self._window.clear()
         self._stats.close()
 
-    def run(self, batches: Iterable[loop.Batch], loss_fn: loop.LossFunction[loop.Batch]) -> Iterator[Report]:
-        """The whole loop, as an iterator of reports. `loss_fn(batch)` returns a loss or `(loss, weight)`."""
-        return loop.run(self, batches, loss_fn)
+    def run(self, batches: Iterable[Batch], loss_fn: LossFunction[Batch]) -> Iterator[Report]:
+        """The whole loop, as an iterator of reports. `loss_fn(batch)` returns a loss or `(loss, weight)`.
+
+        A window that overflows is run again at a lower scale, so `loss_fn` may see a batch more than once.
+        """
+        return Loop(self, loss_fn).run(batches)
 
     @eager
     def grad(self, outputs: Tensor | Sequence[Tensor], inputs: Any, **options: Any) -> tuple[Any, ...]:
@@ -247,6 +232,32 @@ class Stepper:
         stateful = self._progress, self._scaler, self._window, self._stats, self._refinement
         return Parts(self._model, self._roster, self._optimizers, *stateful, self._engine)
 
+    @eager
+    def _update(self, replays: int = 0, replay: Callable[[Report], bool] | None = None) -> Report | None:
+        """End the window. A skip that the caller wants to `replay` counts for nothing, and has no report."""
+        with self._working():
+            self._progress.check()
+            self._engine.rest()
+            self._refinement.finish()
+            self._resurvey()
+            self._window.verify(self._roster)
+            scale, names = self._scaler.scale, self._roster.names
+            totals = self._window.close(scale, self._mean)
+            sources, measurement, decision = self._judge(totals)
+            report = self._progress.report(totals, measurement, decision, scale, names, replays)
+            deferred = measurement.decider.defers
+            if stands := not (replay and replay(report)):
+                update = Update(report, self._roster, sources, measurement, decision, scale, totals.weight)
+                self._watchers.tell(update)
+                stages.apply(sources, decision, deferred)
+            self._scaler.follow(decision[0])
+            self._stats.close(decision)
+            self._window.decided(decision)
+        self._window.clear()
+        if stands:
+            self._progress.record(report, deferred)
+        return report if stands else None
+
     def _judge(self, totals: Totals) -> tuple[list[stages.Source], stages.Measurement, Tensor]:
         def judge(factor: float | Tensor) -> tuple[list[stages.Source], stages.Measurement, Tensor]:
             sources = stages.gather(self._optimizers, self._window.sums.held)
@@ -258,27 +269,6 @@ class Stepper:
             self._hooks.run(self._roster, self._window.sums, float(totals.factor))
             return judge(1.0)
         return sources, measurement, decision
-
-    def _report(self, totals: Totals, measurement: stages.Measurement, decision: Tensor) -> Report:
-        rates = [math.nan if rate is None else rate for rate in self._progress.schedule.rates()]
-        copy = Readback(decision, totals.loss, totals.weight, self._scaler.scale, *rates)
-        names, updates, micro_batches = self._roster.names, self._progress.updates, self._window.micro_batches
-
-        def read() -> dict[str, Any]:
-            numbers, fields = copy.wait(), len(Decision._fields)
-            verdict, (loss, weight, scale, *lr) = Decision(*numbers[:fields]), numbers[fields:]
-            return findings(verdict, measurement, lambda: names) | {
-                "updates": updates + (not verdict.reason),
-                "reason": Reason(int(verdict.reason)).name.lower() if verdict.reason else None,
-                "loss": loss,
-                "weight": weight,
-                "micro_batches": micro_batches,
-                "loss_scale": scale,
-                "lr": lr,
-                "replays": 0,
-            }
-
-        return Report(read)
 
     @eager
     def _before_forward(self) -> None:

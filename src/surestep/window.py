@@ -37,12 +37,13 @@ _MAX_SPAN = 256  # or a huge `accumulate`, cut short by `flush`, would seed fp16
 
 
 class Totals(NamedTuple):
-    """A closed window, as 0-dim tensors. Times `factor`, the gradients that it holds are the true ones."""
+    """A closed window, in 0-dim tensors. Times `factor`, the gradients that it holds are the true ones."""
 
     factor: Tensor
     veto: Tensor
     loss: Tensor
     weight: Tensor
+    micro_batches: int
 
 
 def _power_of_two(at_least: float) -> float:
@@ -125,10 +126,14 @@ class Window:
         factor = self.divisor / (scale * self.weight if mean else scale)
         veto = torch.where(self.loss.isfinite(), empty * Reason.EMPTY, Reason.LOSS)
         veto = veto.masked_fill(self.overflows > 0, Reason.GRADIENT)
-        return Totals(factor.masked_fill(empty, 1), veto, self.loss / self.weight, self.weight)
+        loss = self.loss / self.weight
+        return Totals(factor.masked_fill(empty, 1), veto, loss, self.weight, self.micro_batches)
 
     def decided(self, decision: Tensor) -> None:
         """Hear what became of the closed window."""
+
+    def rewind(self) -> None:
+        """Hear that the closed window will be run again."""
 
     def agreement(self) -> dict[str, Any] | None:
         """What several ranks keep besides `state`."""

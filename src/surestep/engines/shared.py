@@ -129,11 +129,14 @@ class SharedWindow(Window):
         self._drift.compare(marks, self._roster.defers)
         self.loss, self.weight, self.overflows, spanned, weighty = tallies
         following = _divisor(spanned, weighty)
-        self._agreed = torch.where(following.isfinite(), following, divisor)
+        self._used, self._agreed = divisor, torch.where(following.isfinite(), following, divisor)
         return super().close(scale / (divisor * size), mean)
 
     def decided(self, decision: Tensor) -> None:
         self._drift.note(decision)
+
+    def rewind(self) -> None:
+        self._agreed = self._used
 
     def agreement(self) -> dict[str, Any]:
         return {
