@@ -1,0 +1,208 @@
+"""The Transformers `Trainer`, with a stepper in place of its backward pass, clip and step.
+
+The loop stays the host's: it cuts the windows, weights the losses, autocasts, syncs DDP, and steps the
+scheduler unless the optimizer says that the update was skipped.
+"""
+
+# ruff: noqa: E402
+from __future__ import annotations
+
+from surestep.integrations._hosts import require
+
+require("transformers", extra="transformers")
+require("accelerate", extra="transformers")
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from transformers.utils import is_sagemaker_mp_enabled
+
+from surestep import stages
+from surestep.errors import count
+from surestep.integrations._state import Carrier
+from surestep.loss_scale import DynamicLossScale, LossScale, Scaler
+from surestep.optim import SGD, AdamW
+from surestep.precision import with_masters
+from surestep.stepper import Stepper
+
+__all__ = ["Trainer"]
+
+_FUSED = {torch.optim.AdamW: AdamW, torch.optim.SGD: SGD}
+_ENGINES = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
+_NO_LABEL = -100
+
+
+class _GuardedOptimizer(AcceleratedOptimizer):
+    """What the loop calls `step` on. It outlives a call of `train`, and so does its stepper."""
+
+    _is_accelerate_prepared = True
+    carrier: Carrier | None = None
+    model: nn.Module | None = None
+
+    def __init__(self, optimizer: Optimizer, device_placement: bool) -> None:
+        super().__init__(with_masters(optimizer, {}), device_placement)
+        self.grad_norm = torch.tensor(math.nan, dtype=torch.float64, device="cpu")
+
+    def attach(self, model: nn.Module, **options: Any) -> Stepper:
+        if self.carrier is None or model is not self.model:
+            earlier = self.carrier and self.optimizer.state_dict()
+            # A sum, since the host has already divided each loss by what its window holds.
+            stepper = Stepper(model, self.optimizer, reduction="sum", **options)
+            self.carrier, self.model = Carrier(stepper, self.optimizer), model
+            if earlier:
+                self.optimizer.load_state_dict(earlier)
+        self.carrier.extra.setdefault("skipped", 0)
+        self.carrier.stepper.discard()  # the host resumes at the start of a window
+        return self.carrier.stepper
+
+    def step(self, closure: None = None) -> None:
+        if self.carrier is None or (report := self.carrier.stepper.flush()) is None:
+            raise RuntimeError(
+                "there is no window to end: surestep's Trainer steps only its own optimizer, once, after "
+                "self.accelerator.backward(loss); call that in place of loss.backward()"
+            )
+        self._is_overflow = not report.applied
+        self.carrier.extra["skipped"] += not report.applied
+        self.grad_norm.fill_(report.grad_norm)
+
+
+class Trainer(transformers.Trainer):
+    """`transformers.Trainer` with guarded, fused updates, and masters for half parameters.
+
+    Args:
+        loss_scale: "auto" (dynamic with `fp16=True` or fp16 weights), None, a number or a `DynamicLossScale`.
+        max_skips: So many non-finite updates in a row raise `DivergenceError`.
+
+    The other arguments are the stock Trainer's. To use it with another subclass, name it first:
+    `class Mine(Trainer, transformers.Seq2SeqTrainer)`.
+
+    Attributes:
+        stepper: The `Stepper`, from `on_train_begin` on.
+    """
+
+    stepper: Stepper
+
+    def __init__(
+        self, *args: Any, loss_scale: LossScale = "auto", max_skips: int = 50, **kwargs: Any
+    ) -> None:
+        Scaler(loss_scale, fp16=False)  # refuses a bad one now, not when training starts
+        self._loss_scale, self._max_skips = loss_scale, count("max_skips", max_skips)
+        self._unlabelled: list[Any] = []  # the window's micro-batches in which every label is masked
+        self._may_be_empty = False
+        super().__init__(*args, **kwargs)
+        if getattr(self.model, "is_distributed_loading_by_transformers", False):
+            raise _refusal("distributed_config", "a model that is sharded at load time reduces for itself")
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _refuse_arguments(self.args)
+        super().create_accelerator_and_postprocess()
+        if engine := _ENGINES.get(self.accelerator.distributed_type.name):  # chosen by the launcher
+            raise _refusal(engine, "it makes the update itself")
+        # On this one accelerator, so that a subclass's own `training_step` comes here too.
+        vars(self.accelerator).update(backward=self._backward, prepare_optimizer=self._prepare_optimizer)
+
+    @staticmethod
+    def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
+        """The stock choice for `args.optim`, with our AdamW and SGD in place of torch's."""
+        kind, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+        return _FUSED.get(kind, kind), options
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            if hasattr(self, "stepper"):
+                self.stepper.discard()  # a callback may stop the run inside a window
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, items = super().get_batch_samples(*args, **kwargs)
+        self._unlabelled = list(filter(_is_unlabelled, batches))  # between windows the device is idle anyway
+        return batches, items
+
+    def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        self._may_be_empty = any(inputs is batch for batch in self._unlabelled)
+        with self.stepper.forward(last=True):  # the host has turned DDP's sync off, or left it on
+            return super().training_step(model, inputs, *args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "grad_norm" in logs and isinstance(self.optimizer, _GuardedOptimizer) and self.optimizer.carrier:
+            logs = logs | {"skipped_updates": self.optimizer.carrier.extra["skipped"]}
+            if self.stepper._scaler.rule:
+                logs["loss_scale"] = self.stepper.loss_scale
+        super().log(logs, *args, **kwargs)
+
+    def _prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        if not isinstance(optimizer, _GuardedOptimizer):
+            bare = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+            place = self.accelerator.device_placement if device_placement is None else device_placement
+            optimizer = _GuardedOptimizer(bare, place)
+        return Accelerator.prepare_optimizer(self.accelerator, optimizer)
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        """When this returns, the model is wrapped and any checkpoint is loaded."""
+        model, loader = super()._prepare_for_training(*args, **kwargs)
+        loss_scale = self._loss_scale
+        if loss_scale == "auto" and self.accelerator.scaler is not None:
+            loss_scale = _in_place_of(self.accelerator.scaler)
+        self.stepper = self._guarded().attach(model, loss_scale=loss_scale, max_skips=self._max_skips)
+        self.stepper.accumulate = self.args.gradient_accumulation_steps
+        return model, loader
+
+    def _backward(self, loss: Tensor, **options: Any) -> None:
+        """The stepper wants a micro-batch's mean, and its share of the window over all the ranks."""
+        length = self.current_gradient_accumulation_steps
+        empty = self._may_be_empty and bool(loss.isnan())  # a mean over no labels, which is no fault
+        weight = 0.0 if empty else 1 / (length * self.stepper._engine.ranks.size)
+        self.stepper.backward(loss * length, weight, **options)
+
+    def _clip_grad_norm(self, model: nn.Module) -> None:
+        """The update clips."""
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
+        """The loop asks before the update and reads afterwards, so it gets a tensor that the update fills."""
+        limit = self.args.max_grad_norm  # read each time, as the host does: a callback may change it
+        self.stepper._clip = stages.clipping(limit if limit > 0 else None, 2.0, None)
+        return self._guarded().grad_norm
+
+    def _guarded(self) -> _GuardedOptimizer:
+        if not isinstance(self.optimizer, _GuardedOptimizer):
+            raise RuntimeError("trainer.optimizer was replaced during training; replace it before train()")
+        return self.optimizer
+
+
+def _is_unlabelled(batch: Any) -> bool:
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    return isinstance(labels, Tensor) and bool((labels == _NO_LABEL).all())
+
+
+def _in_place_of(scaler: torch.amp.GradScaler) -> DynamicLossScale:
+    """Accelerate's scaler stays idle, but it may have loaded a stock checkpoint's scale."""
+    scale = min(max(scaler.get_scale(), DynamicLossScale.min_scale), DynamicLossScale.max_scale)
+    return DynamicLossScale(
+        scale, scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()
+    )
+
+
+def _refuse_arguments(args: transformers.TrainingArguments) -> None:
+    optim = getattr(args.optim, "value", args.optim)
+    if args.deepspeed or args.deepspeed_plugin is not None:
+        raise _refusal("DeepSpeed", "it makes the update itself")
+    if args.fsdp:
+        raise _refusal("FSDP", "Accelerate shards and saves the optimizer itself")
+    if args.parallelism_config is not None:
+        raise _refusal("parallelism_config", "its ranks do not each have the whole model and their own data")
+    if is_sagemaker_mp_enabled():
+        raise _refusal("SageMaker model parallelism", "it makes the update itself")
+    if optim.endswith(("lomo", "layerwise")):
+        raise _refusal(f"optim={optim!r}", "it updates during the backward pass, before any check")
+
+
+def _refusal(what: str, why: str) -> ValueError:
+    return ValueError(f"{what}: {why}, so surestep's Trainer cannot guard it; use transformers.Trainer")
