@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from itertools import chain
+
 import torch
 from torch.optim import Optimizer
 
 from surestep.optim.adam import Adam, AdamW
 from surestep.optim.fused import Fused
+from surestep.optim.masters import _widen_half_state
 from surestep.optim.sgd import SGD
 from surestep.torch_private import load_state_dict_hooks, mark_stepped, state_dict_hooks, step_is_watched
 
@@ -44,9 +47,10 @@ def fused(optimizer: Optimizer) -> Optimizer:
 
 def _is_plain(optimizer: Optimizer) -> bool:
     own_step = getattr(type(optimizer).step, "__wrapped__", type(optimizer).step)
+    hooks = chain(*state_dict_hooks(optimizer), *load_state_dict_hooks(optimizer))
     return not (
         step_is_watched(optimizer, own_step)
-        or any((*state_dict_hooks(optimizer), *load_state_dict_hooks(optimizer)))
+        or any(hook is not _widen_half_state for hook in hooks)  # that one is of `MasterWeights`
         or optimizer.defaults.get("fused") is False
         or optimizer.defaults.get("differentiable")
     )

@@ -112,7 +112,8 @@ class Carrier:
     def _save(self) -> dict[str, Any]:
         if self._busy:
             return self._own_save()
-        state, packed = self._state(), self._own_save()
+        with self._aside():
+            state, packed = self.stepper.state_dict(), self._own_save()
         if self._optimizer is self.stepper.optimizers[0]:  # or else torch would round the moments on a load
             state["optimizers"] = None
         shared = state["window"] is not None and self._is_shared()
@@ -127,8 +128,11 @@ class Carrier:
         return packed
 
     def _load(self, state_dict: dict[str, Any]) -> None:
-        self._own_load(state_dict)
-        self._take()
+        if self._busy:
+            return self._own_load(state_dict)
+        with self._aside():
+            self._own_load(state_dict)
+        return self._take()
 
     def _take(self) -> None:
         if (saved := self._optimizer.param_groups[0].pop(KEY, None)) is None:

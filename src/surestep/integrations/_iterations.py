@@ -1,0 +1,69 @@
+"""A stepper under a host that counts iterations and calls a hook before and after each forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from surestep import stages
+from surestep.errors import DivergenceError, log
+from surestep.integrations._state import Carrier
+from surestep.kernels.records import Clip
+from surestep.report import Report
+from surestep.stepper import Stepper
+
+DONE = "iterations"  # in a carrier's `extra`: how many lie behind its state
+GradClip = Mapping[str, Any] | None
+
+_CLIP_KEYS = "max_norm", "norm_type", "error_if_nonfinite", "foreach"
+
+
+def clipping(grad_clip: GradClip) -> Clip:
+    """`grad_clip` holds the arguments of torch's `clip_grad_norm_`."""
+    if grad_clip is None:
+        return stages.clipping(None, 2.0, None)
+    if not (isinstance(grad_clip, Mapping) and {"max_norm"} <= grad_clip.keys() <= set(_CLIP_KEYS)):
+        raise ValueError(
+            f"grad_clip={grad_clip!r}: must be None, or a dict with max_norm and any of "
+            f"{', '.join(_CLIP_KEYS[1:])}"
+        )
+    try:
+        return stages.clipping(grad_clip["max_norm"], grad_clip.get("norm_type", 2.0), None)
+    except ValueError as error:
+        raise ValueError(f"grad_clip={grad_clip!r}: {error}") from None
+
+
+class Iterations:
+    """The host says where a window ends. Its checkpoints carry the stepper, inside `optimizer`'s state."""
+
+    def __init__(self, stepper: Stepper, optimizer: Optimizer) -> None:
+        self.stepper, self.carrier = stepper, Carrier(stepper, optimizer)
+        self._forward = ExitStack()
+
+    def before_forward(self, iteration: int, accumulate: int, last: bool) -> None:
+        self._forward.close()  # still open if the last forward pass raised
+        if (done := self.carrier.extra.get(DONE, iteration)) != iteration and self.carrier.micro_batches:
+            log.warning("the open window of iteration %d is dropped: the run is at %d", done, iteration)
+            self.stepper.discard()
+        self.stepper.accumulate = accumulate
+        self._forward.enter_context(self.stepper.forward(last))
+
+    def after_forward(
+        self, iteration: int, loss: Tensor, weight: float | Tensor, grad_clip: GradClip, last: bool
+    ) -> Report | None:
+        self._forward.close()
+        self.stepper.backward(loss, weight)
+        self.carrier.extra[DONE] = iteration + 1
+        if not last:
+            return None
+        self.stepper._clip = clipping(grad_clip)  # other hooks may change it during a run
+        report = self.stepper.flush()
+        if report and grad_clip and grad_clip.get("error_if_nonfinite") and report.culprits:
+            raise DivergenceError(
+                f"{report}; grad_clip has error_if_nonfinite", report.reason, report.culprits
+            )
+        return report
