@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo bench test interpreted gpu quick lint
+.PHONY: demo bench test interpreted gpu quick lint wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/surestep demo
@@ -20,6 +20,10 @@ interpreted: $(VENV)/.installed-test
 # On a machine with a GPU. It installs nothing, and uses $(PYTHON) as it is.
 gpu:
 	$(PYTHON) scripts/check_gpu.py
+
+# Builds the wheel, installs it alone in a new environment, and runs the demo from there.
+wheel:
+	$(PYTHON) scripts/check_install.py
 
 quick: $(VENV)/.installed-test
 	$(BIN)/pytest -q -m "not slow" --ignore tests/hosts

@@ -1,10 +1,14 @@
+import inspect
 import re
 import subprocess
 import sys
 import warnings
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
+
+import surestep
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,3 +49,16 @@ def test_the_links_lead_somewhere(page):
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_reference_has_every_public_name_with_its_real_arguments():
+    def arguments(function):
+        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8").partition("## Commands")[0]
+    rows = dict(re.findall(r"^\| \[`([\w.]+)`\]\S+ \| (?:`\((.*)\)`)?", page, re.MULTILINE))
+    public = {*surestep.__all__, *(f"groups.{name}" for name in surestep.groups.__all__)}
+    assert rows.keys() == public - {"groups"}
+    for name, listed in rows.items():
+        if listed:
+            assert arguments(eval(f"lambda {listed}: None")) == arguments(attrgetter(name)(surestep)), name
