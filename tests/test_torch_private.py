@@ -15,6 +15,22 @@ from surestep import torch_private
 from surestep.optim.base import Keeper
 
 
+@on(2)
+def test_a_module_can_find_the_ddp_that_is_calling_it():
+    model, seen = wrap(nn.Linear(1, 1)), []
+    model.module.register_forward_pre_hook(lambda *_: seen.append(torch_private.enclosing_ddp()))
+    model(torch.ones(1)).backward()
+    assert seen == [model] and torch_private.enclosing_ddp() is None
+
+
+def test_data_parallel_copies_a_module_with_its_attributes():
+    assert torch_private.REPLICATE in nn.parallel.replicate.__code__.co_names
+    module = nn.Identity()
+    module.mark = []
+    replica = getattr(module, torch_private.REPLICATE)()
+    assert replica is not module and replica.mark is module.mark
+
+
 def test_running_norms_are_the_batch_and_instance_norms():
     for kind in nn.BatchNorm1d, nn.LazyBatchNorm2d, nn.SyncBatchNorm, nn.InstanceNorm3d:
         assert issubclass(kind, torch_private.RunningNorm)

@@ -23,8 +23,16 @@ RunningNorm = nn.modules.batchnorm._NormBase
 # The attribute under which `torch.compile` keeps the module that it wraps.
 COMPILED_CHILD = "_orig_mod"
 
+# The method with which `DataParallel` makes a shallow copy of a module for each device.
+REPLICATE = "_replicate_for_data_parallel"
+
 # How many times a tensor has been written in place.
 version: Callable[[Tensor], int] = attrgetter("_version")
+
+
+def set_version(tensor: Tensor, number: int) -> None:
+    """For writes that have been taken back, so that a graph which saved the tensor still accepts it."""
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
 
 
 def eager(function: Function) -> Function:
@@ -112,6 +120,11 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
 def reset_reducer(wrapper: nn.parallel.DistributedDataParallel) -> None:
     """Make DDP forget a backward pass that stopped half-way. It refuses the next forward pass otherwise."""
     wrapper.reducer._reset_state()
+
+
+def enclosing_ddp() -> nn.parallel.DistributedDataParallel | None:
+    """The wrapper whose forward pass is running."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
 
 
 def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
