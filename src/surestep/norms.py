@@ -23,14 +23,11 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-def across_shards(
-    params: Sequence[Tensor], parts: Sequence[tuple[Integers, Partials]], largest: bool
-) -> Tensor:
-    """A row of sums for each parameter. `parts` are this rank's, each with the places of its table's rows.
+def across_shards(params: Sequence[Tensor], sums: Tensor, largest: bool) -> Tensor:
+    """Combine this rank's `sums`, a row for each parameter, with the other ranks'. They are overwritten.
 
     A plain tensor beside sharded ones is a replica.
     """
-    sums = _by_parameter(len(params), parts, largest)
     first = next(param.device_mesh for param in params if is_sharded(param))
     for mesh, members in partition(param.device_mesh if is_sharded(param) else first for param in params):
         if (coordinate := mesh.get_coordinate()) is None:
@@ -46,7 +43,8 @@ def across_shards(
     return sums
 
 
-def _by_parameter(count: int, parts: Sequence[tuple[Integers, Partials]], largest: bool) -> Tensor:
+def by_parameter(count: int, parts: Sequence[tuple[Integers, Partials]], largest: bool) -> Tensor:
+    """A row of sums for each parameter. Each of `parts` comes with the places of its table's rows."""
     device = next((p.sums.device for _, p in parts if not p.sums.is_cpu), torch.device("cpu"))
     sums = torch.zeros(count, 2, dtype=torch.float64, device=device)
     for places, (chunks, owners) in parts:

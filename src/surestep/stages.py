@@ -97,6 +97,11 @@ class Measurement(NamedTuple):
             positions.update(self.places(source, members)[owners[bad]].tolist())
         return sorted(positions)
 
+    def by_parameter(self) -> Tensor:
+        """The partial sums, combined into one row for each parameter. It stays on their device."""
+        parts = [(self.places(source, members), partials) for source, members, partials in self.tables]
+        return norms.by_parameter(sum(map(len, self.present)), parts, self.clip.norm_type == math.inf)
+
     def places(self, source: int, members: list[int]) -> Integers:
         """Where the rows of a table stand among the parameters of all the optimizers."""
         return sum(map(len, self.present[:source])) + np.flatnonzero(self.present[source])[members]
@@ -121,8 +126,7 @@ def measure(sources: Sequence[Source], factor: float | Tensor, clip: Clip) -> Me
 
 def _across_shards(own: Measurement, params: list[Tensor]) -> Measurement:
     """The same on every rank, with one chunk for each parameter, so that culprits need no collective."""
-    parts = [(own.places(source, members), partials) for source, members, partials in own.tables]
-    sums = norms.across_shards(params, parts, largest=own.clip.norm_type == math.inf)
+    sums = norms.across_shards(params, own.by_parameter(), largest=own.clip.norm_type == math.inf)
     rows = np.arange(len(params), dtype=np.int64)
     return own._replace(present=[[True] * len(params)], tables=[(0, rows.tolist(), Partials(sums, rows))])
 
