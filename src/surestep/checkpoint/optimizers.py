@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
@@ -25,6 +26,9 @@ Record = dict[str, Any]
 
 # These say how an update is computed, not what it is, so the resumed run keeps its own.
 _LOCAL = "params", "param_names", "foreach", "fused", "capturable", "differentiable"
+
+# Set while a stepper reads its optimizer. One whose state dict carries that stepper then leaves it out.
+gathering = ContextVar("gathering", default=False)
 
 
 def kind(optimizer: Optimizer) -> str:
@@ -50,8 +54,16 @@ def _copy_options(groups: Sequence[Record], optimizer: Optimizer) -> None:
         target.update({key: value for key, value in source.items() if key not in ("params", "param_names")})
 
 
+def _state_dict(optimizer: Optimizer) -> Record:
+    token = gathering.set(True)
+    try:
+        return optimizer._stored_state_dict() if isinstance(optimizer, Fused) else optimizer.state_dict()
+    finally:
+        gathering.reset(token)
+
+
 def _gather(optimizer: Optimizer, names: Names) -> tuple[Record, dict[str, Tensor]]:
-    other = {**(optimizer._stored_state_dict() if isinstance(optimizer, Fused) else optimizer.state_dict())}
+    other = {**_state_dict(optimizer)}
     entries, groups = {**other.pop("state")}, other.pop("param_groups")
     record: Record = {"kind": kind(optimizer), "groups": [], "state": {}}
     masters = {}
