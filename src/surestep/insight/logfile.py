@@ -1,0 +1,106 @@
+"""A recording on disk: JSON Lines that are only ever appended. docs/recording.md defines the format."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from surestep.errors import log
+
+# Raise it for any change that an earlier version would misread. A new key or kind of line is no such change.
+FORMAT = 1
+KIND = "surestep.Recorder"
+
+FIRST_LINE = 4096  # the most of a file that is read to learn what it is
+_BLOCK = 1 << 16
+
+
+def check_header(line: str | bytes) -> None:
+    """Raise unless `line` begins a recording, in a format that this version knows."""
+    try:
+        header = json.loads(line)
+    except (ValueError, RecursionError):
+        header = None
+    if not (isinstance(header, dict) and header.get("kind") == KIND and type(header.get("format")) is int):
+        raise ValueError(f"not made by {KIND}")
+    if header["format"] > FORMAT:
+        raise NewerFormat(
+            f"in format {header['format']}, but this version of surestep knows up to format {FORMAT}; "
+            "upgrade surestep"
+        )
+
+
+class NewerFormat(ValueError):
+    pass
+
+
+class Appender:
+    """Adds whole lines to a recording. Nothing is buffered, so a process that is killed loses none."""
+
+    def __init__(self, path: Path) -> None:
+        if path.exists():
+            _check_ours(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path, self._failing = path, False
+        self._file = open(path, "a+b", buffering=0)  # noqa: SIM115
+        try:
+            _mend(self._file)
+            self._put([{"kind": KIND, "format": FORMAT}])
+        except BaseException:
+            self.close()
+            raise
+
+    def write(self, lines: list[dict[str, Any]]) -> bool:
+        """Whether it worked. A full disk must not end the training, least of all on one rank alone."""
+        try:
+            if self._failing:
+                _mend(self._file)
+            self._put(lines)
+        except OSError as error:
+            if not self._failing:
+                log.warning("%s: %s; updates go unrecorded until it can be written again", self._path, error)
+            self._failing = True
+        else:
+            self._failing = False
+        return not self._failing
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _put(self, lines: list[dict[str, Any]]) -> None:
+        data = "".join(f"{_encode(line)}\n" for line in lines).encode()
+        while data:
+            data = data[self._file.write(data) :]
+
+
+_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+
+
+def _check_ours(path: Path) -> None:
+    try:
+        if not path.is_file():
+            raise ValueError("not a file")
+        with path.open("rb") as file:
+            if first := file.readline(FIRST_LINE):
+                check_header(first.decode("utf-8-sig", "replace"))
+    except ValueError as error:
+        advice = "" if isinstance(error, NewerFormat) else ", and is left as it is; give another path"
+        raise ValueError(f"path={str(path)!r}: is {error}{advice}") from None
+
+
+def _mend(file: BinaryIO) -> None:
+    """Drop a last line that was cut off, or end one that lacks only its newline."""
+    start, tail = file.seek(0, os.SEEK_END), b""
+    while start and b"\n" not in tail:
+        size = min(start, _BLOCK)
+        start = file.seek(start - size)
+        tail = file.read(size) + tail
+    if last := tail.rpartition(b"\n")[2]:
+        try:
+            json.loads(last)
+        except ValueError:
+            file.truncate(start + len(tail) - len(last))
+        else:
+            file.write(b"\n")

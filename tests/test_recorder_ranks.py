@@ -1,0 +1,61 @@
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import collectives, mine, on, uneven_batches, wrap
+from steppers import descend, mlp, mse
+from torch import nn
+
+from surestep.insight import history
+from surestep.insight.recorder import Recorder
+
+
+def record_and_compare(folder, engine, **options):
+    """One window, against the big batch in float64. The last layer has one row, so some shards are empty."""
+    plain, shares = nn.Sequential(*mlp(), nn.Linear(2, 1)), uneven_batches(2)
+    shares = [[(x * torch.tensor([0, 1e-9, 1, 1]), y[:, :1]) for x, y in own] for own in shares]
+    exact = nn.Sequential(*mlp(), nn.Linear(2, 1)).double()
+    exact.load_state_dict(plain.state_dict())
+    window = [batch for own in shares for batch in own]
+    mse(exact, [torch.cat(parts).double() for parts in zip(*window, strict=True)]).backward()
+
+    model = wrap(plain, engine)
+    stepper = descend(model, accumulate=2, **options)
+    with Recorder(stepper, folder / f"{dist.get_rank()}.jsonl"):
+        list(stepper.run(mine(*shares), lambda batch: (mse(model, batch), len(batch[0]))))
+    dist.barrier()
+
+    assert [path.name for path in folder.iterdir()] == ["0.jsonl"]
+    read, params = history.read(folder / "0.jsonl"), list(exact.parameters())
+    found = {name: table[:, 0].tolist() for name, table in read.statistics.items()}
+    order = options.get("norm_type", 2)
+    assert read.names == list(exact.state_dict())
+    assert found["grad_norm"] == pytest.approx([p.grad.norm(order).item() for p in params], rel=1e-3)
+    assert found["weight_norm"] == pytest.approx([p.norm().item() for p in params], rel=1e-3)
+    assert found["zero"] == found["tiny"] == [0.25] + [0] * 7
+
+
+@on(2)
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("norm_type", [2.0, torch.inf])
+def test_the_first_rank_alone_writes_the_figures_of_the_whole_model(tmp_path, engine, norm_type):
+    record_and_compare(tmp_path, engine, norm_type=norm_type)
+
+
+@on(4)
+def test_replicas_of_a_shard_count_once(tmp_path):
+    record_and_compare(tmp_path, "hsdp")
+
+
+@on(2)
+@pytest.mark.parametrize(("engine", "more"), [("ddp", 0), ("fsdp2", 1)])
+def test_only_a_sample_of_shards_takes_a_collective(tmp_path, engine, more):
+    def sent():
+        before = collectives()
+        stepper.step(mse(model, (torch.ones(1, 4), torch.ones(1, 2))))
+        return collectives() - before
+
+    model = wrap(mlp(), engine)
+    stepper = descend(model)
+    usual = [sent() for _ in range(3)][-1]
+    with Recorder(stepper, tmp_path / "run.jsonl", every=5):
+        assert [sent(), sent()] == [usual, usual + more]
