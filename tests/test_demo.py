@@ -166,6 +166,20 @@ def test_json_is_only_reports_and_a_slow_precision_warns_beside_it(monkeypatch):
     assert "30 times slower" in result.stderr
 
 
+def test_a_recorded_run_holds_the_reports_that_were_printed(tmp_path):
+    printed = demo("--json", "--record", tmp_path / "run.jsonl").stdout.splitlines()
+    lines = list(map(json.loads, (tmp_path / "run.jsonl").read_text().splitlines()))
+    assert [line["kind"] for line in lines[1:]] == ["update", "parameters", "sample", "update"]
+    assert [lines[1], lines[4]] == [json.loads(each) | {"kind": "update", "clip_norm": 1} for each in printed]
+
+
+def test_a_record_that_is_another_file_or_cannot_be_made_is_refused_in_one_line(tmp_path):
+    notes = saved(tmp_path, b"notes")
+    assert "not made by surestep.Recorder" in refusal(demo("--record", notes))
+    assert refusal(demo("--record", notes / "run.jsonl")).startswith("error: --record ")
+    assert notes.read_bytes() == b"notes"
+
+
 def test_the_seed_decides_the_run():
     first, again, other = (demo("--json", "--precision", "fp32", "--seed", n).stdout for n in (1, 1, 2))
     assert first == again != other

@@ -38,6 +38,10 @@ def demo(
             metavar="PATH", readable=False, help="Save here on Ctrl-C or SIGTERM, and go on from here."
         ),
     ] = None,
+    record: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", readable=False, help="Record the run here, for `surestep report`."),
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print only the reports, one JSON object on each line.")
     ] = False,
@@ -45,4 +49,4 @@ def demo(
     """Train a small byte-level transformer on real text, in under a minute."""
     from surestep.cli.demo.run import run  # not at the top: --help needs none of it
 
-    run(text, steps, accumulate, precision, device, engine, seed, checkpoint, as_json)
+    run(text, steps, accumulate, precision, device, engine, seed, checkpoint, record, as_json)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -22,6 +22,7 @@ from surestep.cli.demo.screen import Screen
 from surestep.cli.demo.text import python_manual, read_text
 from surestep.cli.demo.training import make_stepper
 from surestep.distributed import Ranks
+from surestep.insight.recorder import Recorder
 from surestep.shards import is_sharded
 
 ROUNDS = 51
@@ -36,13 +37,26 @@ def run(
     engine: str | None,
     seed: int,
     checkpoint: Path | None,
+    record: Path | None,
     as_json: bool,
 ) -> None:
     with launch.first_rank_printing(), ExitStack() as stack:
         with _ending_on(ValueError, status=2):
             engine, device = launch.find_engine(engine), find_device(launch.own_device(device_name))
             ranks = stack.enter_context(launch.joined(device))
-        _run(path, steps, accumulate, forced_precision, device, engine, ranks, seed, checkpoint, as_json)
+        _run(
+            path,
+            steps,
+            accumulate,
+            forced_precision,
+            device,
+            engine,
+            ranks,
+            seed,
+            checkpoint,
+            record,
+            as_json,
+        )
 
 
 def _run(
@@ -55,6 +69,7 @@ def _run(
     ranks: Ranks,
     seed: int,
     checkpoint: Path | None,
+    record: Path | None,
     as_json: bool,
 ) -> None:
     with _ending_on(ValueError, status=2):
@@ -86,9 +101,10 @@ def _run(
     with _ending_on(ValueError, status=2):
         if changed := journey.begin(stepper, options):
             Screen(stderr=True).complain("warning", f"{checkpoint} was saved with {changed}; going on anyway")
+        recording = _recording(stepper, record, ranks)
     reports = journey.train(wrapped, stepper, corpus, steps)
 
-    with _ending_on((surestep.DivergenceError, CannotSave), status=1), _ending_when_stopped():
+    with _ending_on((surestep.DivergenceError, CannotSave), status=1), _ending_when_stopped(), recording:
         if as_json:
             for report in reports:
                 typer.echo(json.dumps(report.as_dict()))
@@ -104,6 +120,7 @@ def _run(
             }
             | ({"ranks": f"{ranks.size} under {engine}, each with such a window"} if engine else {})
             | ({"resumed": f"{checkpoint}, at update {stepper.updates}"} if journey.position else {})
+            | ({"record": f"{record}, for `surestep report`"} if record else {})
         )
         screen.follow(reports, steps)
         screen.losses(journey.reports, journey.seconds)
@@ -113,6 +130,16 @@ def _run(
         screen.sample(model.sample(6, seed=seed))
     if ranks.rank == 0:
         screen.times(_time_update(weights), ROUNDS)
+
+
+def _recording(stepper: surestep.Stepper, path: Path | None, ranks: Ranks) -> AbstractContextManager[object]:
+    if path is None:
+        return nullcontext()
+    with ranks.together():  # only the first opens the file
+        try:
+            return Recorder(stepper, path)
+        except OSError as error:
+            raise ValueError(f"--record {path}: {error.strerror or error}") from None
 
 
 def _time_update(weights: list[torch.Tensor]) -> dict[str, float]:
