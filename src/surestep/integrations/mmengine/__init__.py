@@ -1,0 +1,28 @@
+"""surestep inside mmengine. Importing this registers its classes, so a config needs only `custom_imports`."""
+
+from surestep.integrations._hosts import require
+
+require("mmengine", extra="mmengine")
+
+from mmengine.registry import HOOKS, OPTIM_WRAPPERS, OPTIMIZERS  # noqa: E402
+
+from surestep.integrations.mmengine.constructor import YOLOv5OptimizerConstructor, register  # noqa: E402
+from surestep.integrations.mmengine.wrapper import CheckpointHook, SurestepOptimWrapper  # noqa: E402
+from surestep.optim import SGD as SurestepSGD  # noqa: E402
+from surestep.optim import Adam as SurestepAdam  # noqa: E402
+from surestep.optim import AdamW as SurestepAdamW  # noqa: E402
+
+__all__ = [
+    "CheckpointHook",
+    "SurestepAdam",
+    "SurestepAdamW",
+    "SurestepOptimWrapper",
+    "SurestepSGD",
+    "YOLOv5OptimizerConstructor",
+]
+
+for _optimizer in (SurestepAdamW, SurestepAdam, SurestepSGD):
+    OPTIMIZERS.register_module(f"Surestep{_optimizer.__name__}", force=True, module=_optimizer)
+OPTIM_WRAPPERS.register_module(force=True, module=SurestepOptimWrapper)
+HOOKS.register_module(force=True, module=CheckpointHook)
+register()

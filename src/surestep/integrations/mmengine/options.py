@@ -1,0 +1,48 @@
+"""mmengine's spelling of clipping and loss scaling, as a stepper's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from surestep import stages
+from surestep.loss_scale import DynamicLossScale, LossScale, Scaler
+
+# For each type of `clip_grad`: its keys with the stepper's names for them, the needed one first.
+_CLIPS = {"norm": {"max_norm": "clip_norm", "norm_type": "norm_type"}, "value": {"clip_value": "clip_value"}}
+
+
+def clipping(clip_grad: Mapping[str, Any] | None) -> dict[str, Any]:
+    if clip_grad is None:
+        return {}
+    given = dict(clip_grad) if isinstance(clip_grad, Mapping) else {}
+    names = _CLIPS.get(given.pop("type", "norm"), {})
+    given.pop("foreach", None)  # how torch clips, not what
+    if given.pop("error_if_nonfinite", False):
+        raise ValueError(
+            "clip_grad: with error_if_nonfinite=True, torch raises where surestep skips the update; "
+            "leave it out, and give max_skips=1 to stop at the first"
+        )
+    if not names or next(iter(names)) not in given or given.keys() - names.keys():
+        raise ValueError(
+            f"clip_grad={clip_grad!r}: must be dict(max_norm=..., norm_type=2) or "
+            "dict(type='value', clip_value=...)"
+        )
+    options = {"clip_norm": None, "norm_type": 2.0, "clip_value": None} | {
+        names[key]: value for key, value in given.items()
+    }
+    stages.clipping(**options)  # type: ignore[arg-type]
+    return options
+
+
+def loss_scale(given: Any) -> LossScale:
+    """A stepper's forms, and `AmpOptimWrapper`'s: "dynamic", or a dict of `GradScaler`'s arguments."""
+    if isinstance(given, Mapping):
+        known = [field.name for field in fields(DynamicLossScale)]
+        if unknown := sorted(given.keys() - known):
+            raise ValueError(f"loss_scale: {unknown[0]!r} is unknown; it takes {', '.join(known)}")
+        return DynamicLossScale(**given)
+    scale: LossScale = DynamicLossScale() if given == "dynamic" else given
+    Scaler(scale, fp16=False)  # raises now, and not when training starts
+    return scale
