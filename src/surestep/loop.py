@@ -11,6 +11,7 @@ from torch import Tensor
 from surestep import rng
 from surestep.errors import DivergenceError, log, log_once
 from surestep.insight.diagnose import explain
+from surestep.insight.tracing.rerun import loss_and_weight
 from surestep.lockstep import Batch, Turn, turns
 from surestep.report import Report
 from surestep.rewind import Buffers, Kept, random_state_kept
@@ -57,7 +58,7 @@ class Loop(Generic[Batch]):
         except BaseException:
             self._stepper.discard()
             raise
-        loss, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, 1.0)
+        loss, weight = loss_and_weight(result)
         self._stepper.backward(loss, 0.0 if turn.filler else weight)
 
     def _finish(self) -> Report:
@@ -68,7 +69,8 @@ class Loop(Generic[Batch]):
             if self._progress.skips_left <= 1:  # wait for a GPU, while the batches are still held
                 self._progress.check()
         except DivergenceError as error:
-            raise DivergenceError(f"{error}.\n{self._diagnosis()}", error.reason, error.culprits) from None
+            why = explain(self._stepper, self._loss_fn, self._held)
+            raise DivergenceError(f"{error}.\n{why}", error.reason, error.culprits) from None
         finally:
             self._held, self._buffers = [], None
         return report
@@ -115,9 +117,3 @@ class Loop(Generic[Batch]):
             return False
         self._window.rewind()
         return True
-
-    def _diagnosis(self) -> str:
-        with random_state_kept():
-            if self._held:
-                rng.load(self._held[0][0].random)
-            return explain(self._stepper, self._loss_fn, [kept.batch() for kept, _ in self._held])

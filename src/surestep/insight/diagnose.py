@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from itertools import chain
+from typing import TYPE_CHECKING
 
-from surestep import rng
+from torch import Tensor
+
 from surestep.engines.fsdp import Sharded
 from surestep.insight.finding import Evidence, Finding, finding_from
 from surestep.insight.tracing.pact import Pact
-from surestep.insight.tracing.rerun import Result, rerun
-from surestep.insight.tracing.sandbox import same_random_state
+from surestep.insight.tracing.rerun import Result, loss_and_weight, rerun
 from surestep.insight.tracing.tensors import bad_in, tensors_in
 from surestep.kernels.records import HALF
 from surestep.loss_scale import DynamicLossScale
+from surestep.rewind import Kept
 
 if TYPE_CHECKING:
-    from surestep.loop import Batch, LossFunction
+    from surestep.lockstep import Batch, Turn
+    from surestep.loop import LossFunction
     from surestep.stepper import Stepper
 
 __all__ = ["diagnose", "explain"]
@@ -35,23 +39,24 @@ def diagnose(stepper: Stepper, loss_fn: LossFunction[Batch], batch: Batch) -> Fi
     if not callable(loss_fn):
         raise ValueError(f"loss_fn: got a {type(loss_fn).__name__}; give a function from a batch to its loss")
     pact = Pact(stepper._engine.ranks, joined=isinstance(stepper._engine, Sharded))
-    with same_random_state():
-        return _examine(stepper, loss_fn, batch, pact)
+    return _examine(stepper, loss_fn, Kept(batch, deep=False), pact)
 
 
-def explain(stepper: Stepper, loss_fn: LossFunction[Batch], batches: Sequence[Batch]) -> str:
+def explain(stepper: Stepper, loss_fn: LossFunction[Batch], held: Sequence[tuple[Kept[Batch], Turn]]) -> str:
     """The first finding among the micro-batches of a skipped window, as text for an error's message.
 
-    Every rank calls it, with equally many, and gets the same text. The random state goes from one
-    micro-batch to the next, as it did in the window, and is put back in the end.
+    Every rank calls it, with equally many, and gets the same text.
     """
     pact = Pact(stepper._engine.ranks, joined=True)
+
+    def weightless(batch: Batch) -> tuple[Tensor, float]:
+        return loss_and_weight(loss_fn(batch))[0], 0.0
+
     try:
-        with same_random_state():
-            for number, batch in enumerate(batches, 1):
-                if finding := _examine(stepper, loss_fn, batch, pact):
-                    which = f"micro-batch {number} of {len(batches)}" if len(batches) > 1 else "its batch"
-                    return f"The last window was rerun, and {which} shows why.\n{finding}"
+        for number, (kept, turn) in enumerate(held, 1):
+            if finding := _examine(stepper, weightless if turn.filler else loss_fn, kept, pact):
+                which = f"micro-batch {number} of {len(held)}" if len(held) > 1 else "its batch"
+                return f"The last window was rerun, and {which} shows why.\n{finding}"
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
         return f"The last window could not be rerun to find the cause ({_first(pact, failure)})."
@@ -68,57 +73,47 @@ def _first(pact: Pact, text: str) -> str:
         return text
 
 
-def _examine(stepper: Stepper, loss_fn: LossFunction[Batch], batch: Batch, pact: Pact) -> Finding:
-    """If there is no fault, it leaves the random state as one pass does."""
+def _examine(stepper: Stepper, loss_fn: LossFunction[Batch], kept: Kept[Batch], pact: Pact) -> Finding:
+    """Every choice rests on what all the ranks of the pact found, so they make the same passes."""
     stepper._refuse_reentry()
     stepper._engine.rest()
     stepper._refinement.apply()
     if not stepper._window.micro_batches:
         stepper._resurvey()
-    start, scale = rng.state(), stepper.loss_scale
 
-    def attempt(scale: float, fp32: bool = False) -> list[Result]:
-        rng.load(start)
-        own = rerun(stepper, loss_fn, batch, pact, scale, fp32)
-        return pact.ranks.values(own)
+    def attempt(scale: float, fp32: bool = False) -> Result:
+        own = rerun(stepper, loss_fn, kept, pact, scale, fp32)
+        results = pact.ranks.values(own)
+        if len(results) == 1:
+            return own
+        # What is unknown to one rank may have come from another.
+        faults = [(each.origin.cause == "unknown", at) for at, each in enumerate(results) if each.origin]
+        _, rank = min(faults, default=(False, 0))
+        return results[rank]._replace(rank=rank)
 
-    results = attempt(scale)
-    faults = {rank: each.origin.precedence() for rank, each in enumerate(results) if each.origin}
-    rank = min(faults, key=lambda rank: faults[rank][0], default=pact.ranks.rank if len(results) == 1 else 0)
-    own: Any = (
-        [path for path, tensor in tensors_in(batch) if bad_in(tensor)],
-        [name for param, name in stepper._roster.name_of.items() if bad_in(param)],
-    )
-    everyones = pact.ranks.values(own)
-    weights = list(dict.fromkeys(name for _, names in everyones for name in names))
-    evidence = Evidence(results[rank], everyones[rank][0], weights, scale)
-    if len(results) > 1:
-        evidence = evidence._replace(rank=rank)
-    if (origin := results[rank].origin) is not None:
-        evidence = evidence._replace(in_fp32=_in_fp32(attempt))
-        if origin.cause == "overflow" and origin.site.phase == "backward":
-            floor = (stepper._scaler.rule or DynamicLossScale()).min_scale
-            evidence = evidence._replace(safe_scale=_safe_scale(attempt, scale, floor))
-    return finding_from(evidence)
+    scale, safe_scale = stepper.loss_scale, None
+    result = attempt(scale)
+    floor = (stepper._scaler.rule or DynamicLossScale()).min_scale
+    if result.origin and result.origin.depends_on_scale() and (most := int(math.log2(scale / floor))) > 0:
+        lowest = attempt(scale / 2**most)
+        if lowest.origin:  # the overflow only hid a fault that no scale cures
+            result = lowest
+        else:
+            halvings = bisect_left(range(most), True, lo=1, key=lambda n: not attempt(scale / 2**n).origin)
+            safe_scale = scale / 2**halvings
+    in_fp32 = _in_fp32(attempt) if result.origin else None
+
+    inputs = pact.ranks.values([path for path, tensor in tensors_in(kept.batch()) if bad_in(tensor)])
+    shards = pact.ranks.values([name for param, name in stepper._roster.name_of.items() if bad_in(param)])
+    weights = list(dict.fromkeys(chain(*shards)))
+    return finding_from(Evidence(result, inputs[result.rank or 0], weights, scale, in_fp32, safe_scale))
 
 
-def _in_fp32(attempt: Callable[..., list[Result]]) -> bool | None:
+def _in_fp32(attempt: Callable[..., Result]) -> bool | None:
     try:
-        origins = [each.origin for each in attempt(1.0, fp32=True) if each.origin]
+        origin = attempt(1.0, fp32=True).origin
     except Exception:  # too little memory, or a kernel that takes nothing but half
         return None
-    only_half = all(origin.cause == "overflow" and origin.dtype in HALF for origin in origins)
-    return None if origins and only_half else bool(origins)
-
-
-def _safe_scale(attempt: Callable[..., list[Result]], scale: float, floor: float) -> float | None:
-    """The first of the scale's halves at which all is finite, by bisection."""
-    most = math.floor(math.log2(scale / floor))
-    failing, safe = 0, most + 1
-    while safe - failing > 1:
-        halvings = (failing + safe) // 2
-        if any(each.origin for each in attempt(scale / 2**halvings)):
-            failing = halvings
-        else:
-            safe = halvings
-    return scale / 2**safe if safe <= most else None
+    if origin and origin.cause == "overflow" and origin.dtype in HALF:  # something could not be widened
+        return None
+    return origin is not None

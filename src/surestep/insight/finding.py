@@ -60,9 +60,8 @@ class Evidence(NamedTuple):
     bad_inputs: list[str]
     bad_weights: list[str]
     scale: float
-    rank: int | None = None
-    in_fp32: bool | None = None
-    safe_scale: float | None = None
+    in_fp32: bool | None
+    safe_scale: float | None
 
 
 def finding_from(evidence: Evidence) -> Finding:
@@ -78,10 +77,10 @@ def finding_from(evidence: Evidence) -> Finding:
         line=origin.site.line if origin else None,
         bad_inputs=evidence.bad_inputs,
         bad_weights=evidence.bad_weights,
-        culprits=list(result.gradients),
+        culprits=list(result.culprits),
         in_fp32=evidence.in_fp32,
         safe_scale=evidence.safe_scale,
-        rank=evidence.rank if origin else None,
+        rank=result.rank if origin else None,
         _text=_fault(evidence, origin, cause) if origin and cause else _no_fault(evidence),
     )
 
@@ -101,7 +100,7 @@ def _fault(evidence: Evidence, origin: Origin, cause: str) -> str:
     why, advice = _story(evidence, origin, cause)
     effect = f"the loss is {result.loss}"
     if math.isfinite(result.loss):
-        effect = f"the loss is finite, but not the gradient of {listing(result.gradients, 3)}"
+        effect = f"the loss is finite, but not the gradient of {listing(result.culprits, 3)}"
         if site.phase == "forward" and cause not in ("weight", "buffer"):
             advice += "; masking the result is too late, as the backward pass multiplies it by 0"
     before = [
@@ -120,7 +119,7 @@ def _fault(evidence: Evidence, origin: Origin, cause: str) -> str:
         "to do": advice,
     }
     verb = "enters" if cause in ("batch", "weight", "buffer", "unknown") else "starts in"
-    rank = "" if evidence.rank is None else f", on rank {evidence.rank}"
+    rank = "" if result.rank is None else f", on rank {result.rank}"
     title = f"{origin.bad} {verb} the {site.phase} pass of {_place(site)}{rank}"
     return "\n".join([title, *(f"  {label:8} {text}" for label, text in rows.items() if text)])
 
@@ -147,19 +146,19 @@ def _story(evidence: Evidence, origin: Origin, cause: str) -> tuple[str, str]:
         else:
             why = f"{operation} has no finite value for its input, as in 0/0, log(0) or a negative root"
         if evidence.in_fp32 is False:
-            return why, "half precision has rounded an input or an epsilon away: compute this in fp32"
+            return why, "compute this in fp32, as half may round an input or an epsilon away; or clamp it"
         return why, "keep the input away from that point: clamp it, or add an epsilon before the operation"
 
     what = "the loss scale" if site.phase == "backward" and site.line is None else operation
     why = f"{what} overflows {dtype}, whose largest value is {torch.finfo(origin.dtype).max:.5g}"
     if origin.peak is not None and origin.peak > torch.finfo(origin.dtype).max:
-        why = f"{what} reaches {origin.peak:.3g}, and {dtype} ends at {torch.finfo(origin.dtype).max:.5g}"
+        why = f"{what} reaches {origin.peak:.5g}, and {dtype} ends at {torch.finfo(origin.dtype).max:.5g}"
     if cause == "loss scale":
         return (
             f"{why}; only the loss scale of {evidence.scale:g} takes it there",
             f"use a scale of {evidence.safe_scale:g} or less; a dynamic one gets there if min_scale lets it",
         )
-    if evidence.in_fp32 is not False or origin.dtype != torch.float16:
+    if evidence.in_fp32 or origin.dtype != torch.float16:
         return why, "the values have blown up: lower the rate, normalise the input, or use a stable formula"
     if evidence.safe_scale is not None:
         return why, f"use bf16, or scale the loss down: it takes a loss scale of {evidence.safe_scale:g}"
@@ -174,7 +173,7 @@ def _mask_story(origin: Origin) -> tuple[str, str]:
     source = origin.source or f"{origin.mask.operation} at {_shortened(origin.mask.line)}"
     if "softmax" in operation:
         why = f"{operation} is given a whole row of -inf, from {source}"
-        return why, "leave one entry of each row unmasked, or mask with torch.finfo(dtype).min"
+        return why, "leave one entry of each row unmasked, or mask with a finite value such as -1e4"
     why = f"{operation} makes {origin.bad} of an infinite mask, from {source}"
     if "nll_loss" in operation:
         return why, "a target is among the masked classes: unmask it, or ignore that sample"

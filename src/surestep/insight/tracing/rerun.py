@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-import sys
-from collections.abc import Iterator, MutableMapping
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from surestep import rng
 from surestep.engines.fsdp import Sharded
 from surestep.insight.tracing.pact import Pact
 from surestep.insight.tracing.sandbox import Sandbox, lent, stand_ins
@@ -21,6 +19,7 @@ from surestep.insight.tracing.tensors import memory, tensors_in
 from surestep.insight.tracing.tracer import Origin, Tracer
 from surestep.micro_batch import check_loss
 from surestep.names import parameter_names, state_names
+from surestep.rewind import Kept, random_state_kept
 from surestep.window import _MAX_SPAN, _power_of_two
 
 if TYPE_CHECKING:
@@ -31,86 +30,87 @@ if TYPE_CHECKING:
 class Result(NamedTuple):
     origin: Origin | None = None
     loss: float = 0.0
-    gradients: tuple[str, ...] = ()  # the parameters whose gradient was not finite
+    culprits: tuple[str, ...] = ()
     dropped: bool = False  # by its weight of 0
+    rank: int | None = None
+
+
+def loss_and_weight(result: Any) -> tuple[Tensor, float | Tensor]:
+    """Of what a loss function returned."""
+    return result if isinstance(result, tuple) and len(result) == 2 else (result, 1.0)
 
 
 def rerun(
-    stepper: Stepper, loss_fn: LossFunction[Any], batch: Any, pact: Pact, scale: float, fp32: bool = False
+    stepper: Stepper, loss_fn: LossFunction[Any], kept: Kept[Any], pact: Pact, scale: float, fp32: bool
 ) -> Result:
-    """It leaves the random state where the pass has taken it."""
-    engine, roster = stepper._engine, stepper._roster
-    sharded = isinstance(engine, Sharded)
+    engine, autocast = stepper._engine, None if fp32 else stepper._precision.autocast
     with pact.one_pass(), ExitStack() as undo:
-        for context in _conditions():
+        for context in _conditions(stepper, scale):
             undo.enter_context(context)
-        undo.enter_context(lent(stepper, scale))
         swapped = undo.enter_context(stand_ins(stepper, fp32))
         undo.callback(engine.rest)
         undo.callback(torch.clear_autocast_cache)
-        sites = Sites(stepper._model, sys._getframe())
+        batch, sites = kept.batch(), Sites(stepper._model, rerun.__code__)
         undo.enter_context(sites.count_calls())
         tracer = Tracer(sites, partial(_name, stepper, batch))
-        sandbox = Sandbox(undo, tracer, pact, fp32, sharded)
-        for param in roster.everything:
-            sandbox.spare(param)
-        if sharded:
-            undo.push(lambda kind, *_: engine.recover() if kind else None)
+        sandbox = Sandbox(undo, tracer, pact, fp32, sharded=isinstance(engine, Sharded))
+        sandbox.spare(stepper._roster.everything)
+        if isinstance(engine, Sharded):
+            undo.push(lambda error, *_: engine.recover() if error else None)
 
+        rng.load(kept.random)
         with ExitStack() as forward:
-            autocast = stepper._precision.autocast
-            for kind in roster.device_types if autocast and not fp32 else ():
+            for kind in stepper._roster.device_types if autocast else ():
                 forward.enter_context(torch.autocast(kind, autocast))
             with tracer, sandbox:
-                result = loss_fn(_shallow_copy(batch))
-        loss, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, 1.0)
+                loss, weight = loss_and_weight(loss_fn(batch))
         check_loss(loss)
         of_loss = tracer.origin(loss, Site())
 
-        of_gradients: dict[str, Origin] = {}
-
-        def arrived(name: str, gradient: Tensor | None) -> None:
-            tracer.paused = True
-            if gradient is not None and (origin := tracer.origin(gradient, Site("backward"))):
-                of_gradients.setdefault(name, origin)
-            tracer.paused = False
-
-        leaves = engine.in_graph(roster.optimized) if isinstance(engine, Sharded) else roster.optimized
-        for name, param in zip(roster.names, leaves, strict=True):
-            for leaf in {param, swapped.get(param, param)} if param.requires_grad else ():
-                undo.enter_context(leaf.register_hook(partial(arrived, name)))
-        for stand_in in swapped.values():
-            if stand_in.requires_grad:  # or it would take the memory of a second set of gradients
-                stand_in.register_post_accumulate_grad_hook(lambda leaf: setattr(leaf, "grad", None))
-        for leaf in _leaves(loss):
-            sandbox.spare(leaf)
-
+        of_gradients = undo.enter_context(_watching(stepper, swapped, tracer))
+        sandbox.spare(_leaves(loss))
+        share = 1 / _power_of_two(min(stepper.accumulate, _MAX_SPAN))  # as a window seeds it
+        seed = torch.full_like(loss, scale * share, dtype=torch.float32)
+        sites.in_backward = True
         if loss.requires_grad:
-            span = _power_of_two(min(stepper.accumulate, _MAX_SPAN))
-            seed = loss.new_full(loss.shape, 1, dtype=torch.float32) * (scale / span)
             with stepper._without_autocast(), tracer:
                 seed = seed.to(loss.dtype)  # the scale itself may be too much for an fp16 loss
-                sites.in_backward = True
                 with sandbox:  # the batch may bring a graph, which its owner still needs
                     torch.autograd.backward(loss, seed, retain_graph=True)
-        value = float(loss.detach())
     if weight == 0:
-        return Result(loss=value, dropped=True)
+        return Result(dropped=True)
     origin = of_loss or min(of_gradients.values(), key=Origin.precedence, default=None)
-    return Result(origin, value, tuple(name for name in roster.names if name in of_gradients))
+    culprits = tuple(name for name in stepper._roster.names if name in of_gradients)
+    return Result(origin, float(loss.detach()), culprits)
 
 
-def _conditions() -> Iterator[Any]:
+def _conditions(stepper: Stepper, scale: float) -> Iterator[AbstractContextManager[Any]]:
+    yield random_state_kept()
     yield torch.inference_mode(False)
     yield torch.enable_grad()
     yield torch.autograd.set_multithreading_enabled(False)
     yield torch.compiler.set_stance("force_eager")
+    yield lent(stepper, scale)
 
 
-def _shallow_copy(batch: Any) -> Any:
-    """A loss function may take the labels out of its batch, and there are several passes."""
-    mutable = isinstance(batch, MutableMapping | list) or dataclasses.is_dataclass(batch)
-    return copy.copy(batch) if mutable else batch
+@contextmanager
+def _watching(stepper: Stepper, swapped: dict[Tensor, Tensor], tracer: Tracer) -> Iterator[dict[str, Origin]]:
+    """Collects the origin for each gradient that is not finite, before any other rank's is added to it."""
+    engine, roster = stepper._engine, stepper._roster
+    origins: dict[str, Origin] = {}
+
+    def arrived(name: str, gradient: Tensor | None) -> None:
+        with tracer.pause():
+            if gradient is not None and (origin := tracer.origin(gradient, Site("backward"))):
+                origins.setdefault(name, origin)
+
+    with ExitStack() as hooks:
+        params = engine.in_graph(roster.optimized) if isinstance(engine, Sharded) else roster.optimized
+        for name, param in zip(roster.names, params, strict=True):
+            # A loss function may hold the parameter itself, for a penalty.
+            for leaf in {param, swapped.get(param, param)} if param.requires_grad else ():
+                hooks.enter_context(leaf.register_hook(partial(arrived, name)))
+        yield origins
 
 
 def _name(stepper: Stepper, batch: Any, tensor: Tensor) -> tuple[str, str] | None:

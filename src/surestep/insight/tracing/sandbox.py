@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,6 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from surestep import rng
 from surestep.distributed import own_part, replicators
 from surestep.insight.tracing.pact import Pact
 from surestep.insight.tracing.tensors import memory, operands
@@ -26,7 +25,9 @@ from surestep.torch_private import (
     own_buffers,
     registries,
     running_node,
+    set_version,
     tensor_hooks,
+    version,
 )
 
 if TYPE_CHECKING:
@@ -34,20 +35,11 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def same_random_state() -> Iterator[None]:
-    saved = rng.state()
-    try:
-        yield
-    finally:
-        rng.load(saved)
-
-
-@contextmanager
 def stand_ins(stepper: Stepper, fp32: bool) -> Iterator[dict[Tensor, Tensor]]:
     """Gives the model new parameters over the same memory, or its masters, and copies of its buffers.
 
-    Autograd then reaches neither `.grad` nor DDP's hooks. Yields the stand-in for each parameter that has
-    one: FSDP2 makes its own.
+    Autograd then reaches neither `.grad` nor DDP's hooks, and each gradient is dropped as it arrives. Yields
+    the stand-in for each parameter that has one: FSDP2 makes its own.
     """
     model, swapped = stepper._model, {}
     parts = [part for part in map(own_part, stepper._optimizers) if isinstance(part, Keeper)]
@@ -58,8 +50,10 @@ def stand_ins(stepper: Stepper, fp32: bool) -> Iterator[dict[Tensor, Tensor]]:
             value = full_value(param, keepers.get(param)).float() if widen else param.data
             stand_in = swapped[param] = nn.Parameter(value, param.requires_grad)
             vars(stand_in).update(vars(param))
-            for hook in tensor_hooks(param) if param.requires_grad else ():
-                stand_in.register_hook(hook)
+            if param.requires_grad:
+                for hook in tensor_hooks(param):
+                    stand_in.register_hook(hook)
+                stand_in.register_post_accumulate_grad_hook(lambda leaf: setattr(leaf, "grad", None))
     copies = {each: each.float() if fp32 and each.dtype in HALF else each.clone() for each in model.buffers()}
     replacements: dict[Any, Tensor] = {**swapped, **copies}
     with ExitStack() as undo:
@@ -80,9 +74,12 @@ def lent(stepper: Stepper, scale: float) -> Iterator[None]:
     """A loss function may use the stepper's `forward` and `grad`, which must not touch its window."""
     with _restored(vars(stepper)), _restored(vars(stepper._window)), _restored(vars(stepper._scaler)):
         stepper._scaler.scale = stepper._scaler.scale.new_tensor(scale)
-        stepper._updating = True  # which refuses the rest
-        vars(stepper)["forward"] = lambda last=False: ExitStack()
+        vars(stepper).update(forward=lambda last=False: ExitStack(), backward=_refuse, flush=_refuse)
         yield
+
+
+def _refuse(*args: Any, **kwargs: Any) -> None:
+    raise RuntimeError("loss_fn: it steps the stepper, but a diagnosis changes nothing; return the loss")
 
 
 @contextmanager
@@ -103,7 +100,7 @@ def _without_replicas(wrapper: nn.parallel.DistributedDataParallel, *args: Any, 
 
 
 class Sandbox(OperationMode):
-    """Covers what stand-ins cannot: the batch, and whatever else the loss function reaches by itself.
+    """Covers what stand-ins cannot: writes to weights, and whatever the loss function reaches by itself.
 
     `undo` takes back each write to a tensor that is older than the pass. With `fp32`, half inputs are widened
     and casts to half are ignored, which also overrules the user's own autocast.
@@ -117,9 +114,9 @@ class Sandbox(OperationMode):
         self._made: WeakSet[torch.UntypedStorage] = WeakSet()
         self._leaves: set[Tensor] = set()
 
-    def spare(self, leaf: Tensor) -> None:
-        """Put its gradient aside."""
-        if leaf not in self._leaves:
+    def spare(self, leaves: Iterable[Tensor]) -> None:
+        """Put their gradients aside."""
+        for leaf in set(leaves) - self._leaves:
             self._leaves.add(leaf)
             self._undo.callback(setattr, leaf, "grad", leaf.grad)
             leaf.grad = None
@@ -128,17 +125,13 @@ class Sandbox(OperationMode):
         kwargs = kwargs or {}
         talks = "c10d" in func.namespace
         if talks or (self._sharded and _called_by_sharding()):
-            self._tracer.paused = True
-            try:
+            with self._tracer.pause():
                 if talks and not any(part in func.__name__ for part in ("send", "recv", "wait", "wrap")):
                     self._pact.before_collective()
                 return func(*args, **kwargs)
-            finally:
-                self._tracer.paused = False
         inputs = operands(*args, *kwargs.values())
-        for each in inputs:
-            if isinstance(each, nn.Parameter):  # no graph shows those inside a reentrant checkpoint
-                self.spare(each)
+        # No graph shows those inside a reentrant checkpoint.
+        self.spare(each for each in inputs if isinstance(each, nn.Parameter))
         if only_views(func):
             return func(*args, **kwargs)
         if (generator := kwargs.get("generator")) is not None:
@@ -146,11 +139,10 @@ class Sandbox(OperationMode):
         targets = written(func, args, kwargs)
         for target in targets:
             if (key := memory(target)) is not None and key not in self._made:
-                self._undo.callback(_put_back, target.detach(), target.clone())
-        # Autograd insists that a half tensor gets a half gradient.
+                self._undo.callback(_putting_back(target))
         if self._fp32 and not targets:
             args = _widened(args)
-            if running_node() is None or torch.is_grad_enabled():
+            if running_node() is None or torch.is_grad_enabled():  # a half tensor must get a half gradient
                 kwargs = dict(zip(kwargs, _widened(list(kwargs.values())), strict=True))
         result = func(*args, **kwargs)
         made = {*map(memory, operands(result))} - {*map(memory, inputs)}
@@ -158,9 +150,16 @@ class Sandbox(OperationMode):
         return result
 
 
-def _put_back(target: Tensor, value: Tensor) -> None:
-    with torch.inference_mode(target.is_inference()):
-        target.data.copy_(value)
+def _putting_back(target: Tensor) -> Callable[[], None]:
+    alias, value, writes = target.detach(), target.clone(), None if target.is_inference() else version(target)
+
+    def put_back() -> None:
+        with torch.inference_mode(writes is None):
+            alias.data.copy_(value)
+        if writes is not None:
+            set_version(target, writes)
+
+    return put_back
 
 
 def _widened(value: Any) -> Any:
@@ -172,7 +171,7 @@ def _widened(value: Any) -> Any:
 
 
 def _called_by_sharding() -> bool:
-    frame: Any = sys._getframe()
+    frame: Any = sys._getframe(1)
     while frame is not None and not in_sharding_code(frame.f_code.co_filename):
         frame = frame.f_back
     return frame is not None

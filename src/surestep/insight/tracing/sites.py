@@ -7,7 +7,7 @@ import sys
 from bisect import bisect_right
 from collections import Counter
 from contextlib import ExitStack
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -35,9 +35,9 @@ class Sites:
     thread that made them.
     """
 
-    def __init__(self, model: nn.Module, top: FrameType) -> None:
+    def __init__(self, model: nn.Module, top: CodeType) -> None:
         self._modules = {id(module): (name, module) for module, name in names.module_names(model).items()}
-        self._top = top  # the frames above it are not part of the pass
+        self._tops = top, torch.autograd.backward.__code__, torch.autograd.grad.__code__  # of a pass's stack
         self._calls: Counter[int] = Counter()
         self._numbers: list[int] = []
         self._makers: list[Site] = []
@@ -54,6 +54,8 @@ class Sites:
 
     def here(self, operation: str) -> Site:
         node, frames = running_node(), self._frames()
+        if node is None and self.in_backward:
+            return Site("backward", operation)
         site = Site(operation=operation) if node is None else self.of(node)
         recomputed = self.in_backward and torch.is_grad_enabled()
         if node is not None and not (recomputed or any(f.f_code.co_name == "forward" for f in frames)):
@@ -84,9 +86,8 @@ class Sites:
     def _frames(self) -> list[FrameType]:
         """From the innermost outwards, up to the start of the pass."""
         frames: list[FrameType] = []
-        frame: FrameType | None = sys._getframe(1)
-        engine = torch.autograd.backward.__code__, torch.autograd.grad.__code__
-        while frame is not None and frame is not self._top and frame.f_code not in engine:
+        frame: FrameType | None = sys._getframe(2)  # `here` would come to hold its own frame
+        while frame is not None and frame.f_code not in self._tops:
             frames.append(frame)
             frame = frame.f_back
         return frames

@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -25,11 +26,15 @@ class Bad(enum.Flag):
         return "NaN" if self & Bad.NAN else "inf" if self & Bad.INF else "-inf"
 
 
-def tensors_in(value: Any, path: str = "batch", depth: int = 8) -> Iterator[tuple[str, Tensor]]:
+def tensors_in(value: Any, path: str = "batch", seen: set[int] | None = None) -> Iterator[tuple[str, Tensor]]:
     """Each tensor in some containers, with the expression that reaches it."""
     if isinstance(value, Tensor):
         yield path, value
         return
+    seen = set() if seen is None else seen
+    if id(value) in seen or callable(value) or isinstance(value, ModuleType):
+        return
+    seen.add(id(value))
     if isinstance(value, Mapping):
         parts = [(f"[{key!r}]", part) for key, part in value.items()]
     elif isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -40,8 +45,8 @@ def tensors_in(value: Any, path: str = "batch", depth: int = 8) -> Iterator[tupl
         parts = [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     else:
         parts = [(f".{name}", part) for name, part in getattr(value, "__dict__", {}).items()]
-    for step, part in parts if depth and not callable(value) else ():
-        yield from tensors_in(part, path + step, depth - 1)
+    for step, part in parts:
+        yield from tensors_in(part, path + step, seen)
 
 
 def operands(*values: Any) -> list[Tensor]:

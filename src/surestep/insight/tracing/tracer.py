@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
@@ -39,6 +40,9 @@ class Origin(NamedTuple):
     mask: Site | None = None  # where an infinity came from that was harmless until here
     peak: float | None = None  # of the result, had it been computed in float64
 
+    def depends_on_scale(self) -> bool:
+        return self.cause == "overflow" and self.site.phase == "backward"
+
     def precedence(self) -> tuple[bool, int]:
         """The lowest gets the blame."""
         return self.cause == "unknown", self.order
@@ -55,7 +59,15 @@ class Tracer(OperationMode):
         self._origins: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
         self._allocated: WeakSet[torch.UntypedStorage] = WeakSet()
         self._latest: Origin | None = None
-        self.paused = False
+        self._paused = False
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
 
     def origin(self, tensor: Tensor, site: Site, bad: Bad | None = None) -> Origin | None:
         """That of the values in `tensor` that are not finite, if it has any. `site` is where it is used."""
@@ -72,7 +84,7 @@ class Tracer(OperationMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.__name__.partition(".")[0]
-        if self.paused:
+        if self._paused:
             return func(*args, **kwargs)
         site = self._sites.here(name.strip("_"))
         if only_views(func):
@@ -158,6 +170,6 @@ def _cause(
         first, *_ = operands(func(*wide(args), **{key: wide(value) for key, value in kwargs.items()}))
     except (RuntimeError, TypeError, ValueError):  # no such kernel, or no memory for it
         return "undefined" if bad == Bad.NAN else "overflow", None
-    if bad_in(first):
+    if bad_in(first) & (bad | Bad.NAN | Bad.INF):  # a -inf beside the fault is a mask's
         return "overflow" if name.strip("_") in _EXPONENTIALS else "undefined", None
-    return "overflow", max(map(abs, extremes(first)))
+    return "overflow", max(map(abs, extremes(first.nan_to_num(neginf=0))))
