@@ -160,8 +160,10 @@ class MasterWeights(Keeper):
     def _widened(self, held: Held) -> Held:
         """`held`, with an fp32 copy of every half gradient that it lacks."""
         self._sums.clear()
-        self._sums.add(p for p in parameters(self) if p.dtype in HALF and id(p) not in held)
-        return {**held, **self._sums.held}
+        lacking = [(p, p.grad) for p in parameters(self) if p.dtype in HALF and id(p) not in held]
+        wide = {id(p): g for p, g in lacking if g is not None and g.dtype == torch.float32}  # by `grad_dtype`
+        self._sums.add(param for param, _ in lacking if id(param) not in wide)
+        return {**held, **wide, **self._sums.held}
 
     def _update(self, order: Order) -> None:
         held = self._widened(order.held)
