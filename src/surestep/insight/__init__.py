@@ -1,0 +1,1 @@
+"""What a run is doing, and why it went wrong."""
