@@ -3,6 +3,7 @@
 import copy
 import io
 import logging
+from pathlib import Path
 
 import pytest
 import ranks
@@ -202,3 +203,49 @@ def test_hooks_that_are_added_later_run(saved):
 def test_a_copy_of_the_optimizer_is_a_plain_one(saved):
     _, optimizer, _ = resumed(saved)
     assert KEY not in copy.deepcopy(optimizer).state_dict()["param_groups"][0]
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_the_stepper_can_still_be_saved_by_itself(tmp_path, kind):
+    model, carrier = carried(*parts(kind), "bf16-weights")
+    train(model, carrier, 0, 4)
+    assert KEY not in carrier.stepper.state_dict()["optimizers"][0]["groups"][0]["options"]
+    surestep.save(tmp_path / "run.pt", carrier.stepper)
+    report = train(model, carrier, 4, 6)
+    surestep.load(tmp_path / "run.pt", carrier.stepper)
+    assert train(model, carrier, 4, 6).as_dict() == report.as_dict()
+
+
+def one_weight(kind):
+    """A bf16 weight of 1, whose gradient is the input."""
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    optimizer = {"ours": surestep.SGD, "foreign": torch.optim.SGD}[kind](model.parameters(), 1, momentum=0.5)
+    return optimizer, *carried(model, optimizer, "bf16-true", ddp=dist.is_initialized())
+
+
+def feed(model, carrier, *gradients):
+    for gradient in gradients:
+        with carrier.stepper.forward():
+            loss = model(torch.tensor([gradient], dtype=torch.bfloat16)).float().sum()
+        carrier.stepper.step(loss)
+
+
+def assert_format_1_goes_on(name, kind, mean):
+    """Saved after three gradients of 2^-10 and one of 1/16, which on a second rank was 7/16."""
+    optimizer, model, carrier = one_weight(kind)
+    saved = torch.load(Path(__file__).parents[1] / "data" / "carried-1.pt", weights_only=True)
+    optimizer.load_state_dict(saved[name])
+    assert (carrier.extra, carrier.stepper.loss_scale) == ({"iterations": 4}, 32)
+    feed(model, carrier, 1 / 16, 1 / 16)
+    assert carrier.stepper.fp32_weights()["weight"].item() == pytest.approx(1 - 1.5 * 2**-10 - mean, abs=1e-7)
+
+
+@pytest.mark.parametrize("kind", ["ours", "foreign"])
+def test_format_1_loads(kind):
+    assert_format_1_goes_on(kind, kind, 1 / 16)
+
+
+@ranks.on(2)
+def test_format_1_loads_on_two_ranks():
+    assert_format_1_goes_on("ranks", "ours", 2 / 16)

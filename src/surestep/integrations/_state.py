@@ -26,6 +26,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from surestep.checkpoint import header
+from surestep.checkpoint.optimizers import gathering
 from surestep.engines.replicas import average
 from surestep.engines.shared import Shared
 from surestep.errors import CheckpointError, log
@@ -110,7 +111,7 @@ class Carrier:
             return self.stepper.state_dict()
 
     def _save(self) -> dict[str, Any]:
-        if self._busy:
+        if self._busy or gathering.get():
             return self._own_save()
         with self._aside():
             state, packed = self.stepper.state_dict(), self._own_save()
@@ -146,7 +147,8 @@ class Carrier:
             own = saved["ranks"][self._ranks.rank]
             state |= {"window": state["window"] | own["window"], "agreement": own["agreement"]}
         state["masters"] = here["masters"] | state["masters"]
-        state["optimizers"] = [_with_options(*(state["optimizers"] or here["optimizers"]), here)]
+        now = here["optimizers"][0]
+        state["optimizers"] = [_with_options(state["optimizers"][0], now) if state["optimizers"] else now]
         with self._aside():
             self.stepper.load_state_dict(state)
         self.extra, self.loaded = saved["extra"], True
@@ -178,7 +180,7 @@ def _drop_window(state: dict[str, Any], reason: str) -> None:
     log.warning("the checkpoint's open window of %d micro-batches is left out, since %s", count, reason)
 
 
-def _with_options(record: dict[str, Any], here: dict[str, Any]) -> dict[str, Any]:
+def _with_options(record: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
     """The host may have set a rate since it loaded the optimizer."""
-    pairs = zip(record["groups"], here["optimizers"][0]["groups"], strict=True)
+    pairs = zip(record["groups"], current["groups"], strict=True)
     return record | {"groups": [saved | {"options": now["options"]} for saved, now in pairs]}
