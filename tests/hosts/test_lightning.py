@@ -277,6 +277,7 @@ def test_the_rate_finder_sweeps_as_with_the_stock_plugin_and_leaves_the_weights(
     close(sweep(None), sweep("stock"))
 
 
+@pytest.mark.filterwarnings("ignore:SWA is currently only")
 def test_weight_averaging_swaps_the_scheduler_and_renews_the_running_statistics():
     module, batches = Net(), data(2)
     swa = StochasticWeightAveraging(0.01, swa_epoch_start=2, device=None)

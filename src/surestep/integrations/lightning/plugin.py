@@ -76,9 +76,8 @@ class SurestepPrecision(Precision):
         """In `training_step`: say how many samples or tokens its mean loss covers. The default is 1."""
         self._weight = weight
 
-    def convert_module(self, module: nn.Module) -> nn.Module:
+    def convert_module(self, module: LightningModule) -> LightningModule:
         """Casts nothing: there is no optimizer yet to keep the masters."""
-        assert isinstance(module, LightningModule)
         self._trainer = module.trainer
         _refuse_strategy(self._trainer)
         if self._trainer.state.fn == TrainerFn.FITTING:

@@ -57,7 +57,7 @@ class SurestepOptimWrapper(OptimWrapper):
             )
         precision_named(precision)
         self._precision, self._keep_fp32 = precision, deepcopy(keep_fp32)
-        self._options = options.clipping(clip_grad) | {
+        self._options: dict[str, Any] = options.clipping(clip_grad) | {
             "accumulate": count("accumulative_counts", accumulative_counts),
             "loss_scale": options.loss_scale(loss_scale),
             "max_skips": count("max_skips", max_skips),
