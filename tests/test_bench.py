@@ -1,11 +1,12 @@
 import json
+import sys
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
 from surestep.cli import app
-from surestep.cli.bench import contenders, models, timing
+from surestep.cli.bench import contenders, models, peers, timing
 
 
 def shapes(model):
@@ -41,6 +42,64 @@ def test_the_contenders_all_make_the_same_updates(rule, dtype):
     for name in "surestep", "tuned":
         for param, expected in zip(field[name].params, field["usual"].params, strict=True):
             torch.testing.assert_close(param, expected.to(dtype))
+
+
+def assert_same_updates(own, peer, rule, dtype):
+    weights, gradients = timing.tensors([(700, 600), (7,)], dtype, torch.device("cpu"))
+    rule = contenders.RULES[rule]._replace(options={**contenders.RULES[rule].options, "lr": 0.5})
+    field = {"own": own(weights, rule), "peer": peers.PEERS[peer](weights, rule)}
+    timing.race(field, gradients, rounds=1)
+    torch.testing.assert_close(field["own"].params, field["peer"].params)
+    assert not torch.equal(field["peer"].params[0], weights[0])
+
+
+@pytest.mark.parametrize("rule", contenders.RULES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_foreach_makes_our_updates(rule, dtype, backend):
+    assert_same_updates(contenders.ours, "foreach", rule, dtype)
+
+
+def test_fairseqs_algorithm_makes_the_updates_of_our_fp16_optimizer():
+    assert_same_updates(peers.fp16_optimizer, "fairseq", "adamw", torch.float16)
+
+
+@pytest.mark.slow
+def test_the_compiled_step_makes_our_updates():
+    try:
+        with torch.compiler.set_stance(force_backend="aot_eager"):  # Inductor would take a minute
+            assert_same_updates(contenders.ours, "compiled", "adamw", torch.bfloat16)
+    finally:
+        torch.compiler.reset()
+
+
+@pytest.mark.slow
+def test_deepspeed_makes_our_updates():
+    pytest.importorskip("deepspeed")
+    assert_same_updates(contenders.ours, "deepspeed", "adamw", torch.float32)
+
+
+@pytest.mark.parametrize("peer", ["foreach", "fairseq"])
+def test_a_peer_takes_the_place_of_the_usual_contenders(peer):
+    arguments = ["bench", "--model", "mobilenet", "--dtype", "fp16", "--rounds", "1", "--against", peer]
+    (result,) = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)["results"]
+    assert result["ms"].keys() == {"surestep", peer}
+    assert f"{peer}:" in CliRunner().invoke(app, arguments).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("deepspeed", "cannot run here"),
+        ("fairseq --optimizer sgd", "adamw only"),
+        ("fairseq --against foreach", "FP16Optimizer"),
+        ("foreach --layouts", "takes no"),
+    ],
+)
+def test_a_peer_that_cannot_be_timed_is_refused(arguments, message, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed.ops.adam", None)
+    result = CliRunner().invoke(app, ["bench", "--against", *arguments.split()])
+    assert result.exit_code == 2
+    assert message in " ".join(result.output.replace("│", "").split())
 
 
 def test_it_prints_json_or_a_table():

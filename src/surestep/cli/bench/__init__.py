@@ -20,6 +20,7 @@ from surestep.cli.bench.contenders import RULES
 from surestep.cli.bench.host import TENSORS, host_time
 from surestep.cli.bench.layouts import time_layouts
 from surestep.cli.bench.models import MODELS
+from surestep.cli.bench.peers import PEERS, obstacle
 
 _STYLE: dict[str, Any] = {
     "caption_justify": "left",
@@ -27,16 +28,27 @@ _STYLE: dict[str, Any] = {
     "pad_edge": False,
     "collapse_padding": True,
 }
+_LEGEND = {
+    "floor": "one pass over as many bytes",
+    "tuned": "torch's fused optimizer with the clip in its scale",
+    "usual": "GradScaler and clip_grad_norm_",
+    "grouped": "surestep with a group per parameter",
+    "foreach": "foreach clipping and torch's foreach optimizer",
+    "compiled": "torch.compile of the clip and torch's optimizer",
+    "deepspeed": "torch's norm and DeepSpeedCPUAdam",
+    "fairseq": "its algorithm in plain torch, against surestep's FP16Optimizer",
+}
 
 
-def _choices(known: Iterable[str]) -> Any:
-    return typer.Option(help=f"{', '.join(known)}. May be repeated.", show_default=False)
+def _choices(known: Iterable[str], lead: str = "") -> Any:
+    return typer.Option(help=f"{lead}{', '.join(known)}. May be repeated.", show_default=False)
 
 
 def bench(
     model: Annotated[list[str] | None, _choices(MODELS)] = None,
     dtype: Annotated[list[str] | None, _choices(DTYPES)] = None,
     optimizer: Annotated[list[str] | None, _choices(RULES)] = None,
+    against: Annotated[list[str] | None, _choices(PEERS, "Time these peers instead: ")] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     rounds: Annotated[int, typer.Option(min=1, help="Timed updates of each contender.")] = 15,
     groups: Annotated[
@@ -55,14 +67,17 @@ def bench(
         _chosen("--optimizer", optimizer or ["adamw"], RULES),
         _chosen("--dtype", dtype or DTYPES, DTYPES),
     )
-    if layouts and (dtype or groups or host):
-        raise typer.BadParameter("it takes no --dtype, --groups or --host", param_hint="--layouts")
+    if layouts and (dtype or groups or host or against):
+        raise typer.BadParameter("it takes no --dtype, --groups, --host or --against", param_hint="--layouts")
     if host:
-        if model or groups or device != "cpu":
-            raise typer.BadParameter("it takes no --model, --groups or --device", param_hint="--host")
+        if model or groups or against or device != "cpu":
+            raise typer.BadParameter(
+                "it takes no --model, --groups, --against or --device", param_hint="--host"
+            )
         _bench_host(product(rules, dtypes), rounds, as_json)
         return
     where = _device(device)
+    peers = _peers(against or [], rules, where, groups)
     models = _chosen("--model", model or usual_models(where), MODELS)
     cases = product(rules, models, ["bf16"] if layouts else dtypes)
     results = []
@@ -70,7 +85,9 @@ def bench(
         for case in cases:
             status.update(f"timing {' '.join(case)}")
             results.append(
-                time_layouts(*case[:2], where, rounds) if layouts else time_case(*case, where, rounds, groups)
+                time_layouts(*case[:2], where, rounds)
+                if layouts
+                else time_case(*case, where, rounds, groups, peers)
             )
     machine = {
         "hardware": hardware(where),
@@ -115,6 +132,19 @@ def _chosen(option: str, names: Iterable[str], known: Mapping[str, object]) -> l
     return chosen
 
 
+def _peers(names: list[str], rules: list[str], device: torch.device, groups: bool) -> list[str]:
+    peers = _chosen("--against", names, PEERS)
+    if "fairseq" in peers and (len(set(peers)) > 1 or groups):
+        raise typer.BadParameter(
+            "fairseq is timed against FP16Optimizer, so it takes no other peer and no --groups",
+            param_hint="--against",
+        )
+    for name, rule in product(peers, rules):
+        if why := obstacle(name, RULES[rule], device):
+            raise typer.BadParameter(f"{name} {why}", param_hint="--against")
+    return peers
+
+
 def _device(name: str) -> torch.device:
     try:
         return torch.zeros(1, device=name).device
@@ -148,8 +178,8 @@ def _table(machine: dict[str, Any], results: list[dict[str, Any]]) -> Table:
     others = [name for name in results[0]["ms"] if name != "surestep"]
     table = Table(
         title=_title(machine),
-        caption="Median ms, and how many times surestep's that is. floor: one pass over as many bytes. "
-        "tuned: torch's fused optimizer with the clip in its scale. usual: GradScaler and clip_grad_norm_.",
+        caption="Median ms, and how many times surestep's that is. "
+        + " ".join(f"{name}: {_LEGEND[name]}." for name in others),
         **_STYLE,
     )
     table.add_column("case")

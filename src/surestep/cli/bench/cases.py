@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import platform
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 
 from surestep.cli.bench.contenders import CONTENDERS, RULES, ours
 from surestep.cli.bench.models import MODELS
+from surestep.cli.bench.peers import PEERS, fp16_optimizer
 from surestep.cli.bench.timing import race, tensors
 from surestep.kernels.records import PLAIN
 
@@ -39,10 +41,22 @@ def usual_models(device: torch.device) -> list[str]:
 
 
 def time_case(
-    rule: str, model: str, dtype: str, device: torch.device, rounds: int, groups: bool = False
+    rule: str,
+    model: str,
+    dtype: str,
+    device: torch.device,
+    rounds: int,
+    groups: bool = False,
+    against: Sequence[str] = (),
 ) -> dict[str, Any]:
-    makers = CONTENDERS | ({"grouped": partial(ours, groups=True)} if groups else {})
-    heats = [list(makers)] if _fits(model, device, _TOGETHER) else [[name] for name in makers]
+    """`against` names peers, which take the place of the usual contenders."""
+    makers = {"surestep": ours, **{name: PEERS[name] for name in against}} if against else dict(CONTENDERS)
+    if "fairseq" in against:
+        makers["surestep"] = fp16_optimizer
+    if groups:
+        makers["grouped"] = partial(ours, groups=True)
+    together = _fits(model, device, max(_TOGETHER, _ALONE * len(against)))
+    heats = [list(makers)] if together else [[name] for name in makers]
     weights, gradients = tensors(MODELS[model](), DTYPES[dtype], device)
     ms: dict[str, float] = {}
     for heat in heats:

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 import surestep
+from surestep.sums import grad_of
 
 SCALE, CLIP = 1024.0, 1.0
+
+Step = Callable[[], object]
 
 
 class Rule(NamedTuple):
@@ -29,15 +32,15 @@ class Contender(NamedTuple):
     """`step` is what is timed. Before each, `params` are given fresh gradients."""
 
     params: list[Tensor]
-    step: Callable[[], object]
+    step: Step
 
 
-def _copies(weights: list[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
+def copies(weights: list[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
     return [torch.nn.Parameter(weight.to(dtype or weight.dtype, copy=True)) for weight in weights]
 
 
 def ours(weights: list[Tensor], rule: Rule, groups: bool = False) -> Contender:
-    params = _copies(weights)
+    params = copies(weights)
     optimizer = getattr(surestep, rule.name)(
         [{"params": [p]} for p in params] if groups else params, **rule.options
     )
@@ -52,7 +55,7 @@ def floor(weights: list[Tensor], rule: Rule) -> Contender:
 
 def usual(weights: list[Tensor], rule: Rule) -> Contender:
     """The recipe of torch's documentation. Its weights are always fp32."""
-    params, device = _copies(weights, torch.float32), weights[0].device
+    params, device = copies(weights, torch.float32), weights[0].device
     optimizer = getattr(torch.optim, rule.name)(params, **rule.options)
     scaler = torch.amp.GradScaler(device.type, init_scale=SCALE, growth_interval=10**9)
     scaler.scale(torch.zeros((), device=device))  # it makes its tensors on first use
@@ -66,30 +69,40 @@ def usual(weights: list[Tensor], rule: Rule) -> Contender:
     return Contender(params, step)
 
 
-def tuned(weights: list[Tensor], rule: Rule) -> Contender:
-    """The best that stock torch can do: one norm, then the fused optimizer with the clip in its scale."""
-    params = masters = _copies(weights)
-    if weights[0].dtype != torch.float32:
-        masters = _copies(weights, torch.float32)
-        for master in masters:
-            master.grad = torch.empty_like(master)
-    optimizer = getattr(torch.optim, rule.name)(masters, fused=True, **rule.options)
-
-    def gradients(of: list[Tensor]) -> list[Any]:
-        return [param.grad for param in of]
+def on_masters(weights: list[Tensor], make: Callable[[list[Tensor]], Step]) -> Contender:
+    """A step that is made for fp32 parameters. Half weights add foreach copies to and from masters."""
+    masters = copies(weights, torch.float32)
+    update = make(masters)
+    if weights[0].dtype == torch.float32:
+        return Contender(masters, update)
+    params, wide = copies(weights), list(map(torch.empty_like, masters))
+    for master, gradient in zip(masters, wide, strict=True):
+        master.grad = gradient
 
     @torch.no_grad()
     def step() -> None:
-        if masters is not params:
-            torch._foreach_copy_(gradients(masters), gradients(params))
-        norm = torch.nn.utils.get_total_norm(gradients(masters))
-        optimizer.grad_scale = (norm / CLIP).clamp(min=SCALE)
-        optimizer.found_inf = (~norm.isfinite()).float()
-        optimizer.step()
-        if masters is not params:
-            torch._foreach_copy_(params, masters)
+        torch._foreach_copy_(wide, list(map(grad_of, params)))
+        update()
+        torch._foreach_copy_(params, masters)
 
     return Contender(params, step)
+
+
+def tuned(weights: list[Tensor], rule: Rule) -> Contender:
+    """The best that stock torch can do: one norm, then the fused optimizer with the clip in its scale."""
+
+    def make(masters: list[Tensor]) -> Step:
+        optimizer = getattr(torch.optim, rule.name)(masters, fused=True, **rule.options)
+
+        def step() -> None:
+            norm = torch.nn.utils.get_total_norm(list(map(grad_of, masters)))
+            optimizer.grad_scale = (norm / CLIP).clamp(min=SCALE)
+            optimizer.found_inf = (~norm.isfinite()).float()
+            optimizer.step()
+
+        return step
+
+    return on_masters(weights, make)
 
 
 CONTENDERS: dict[str, Callable[[list[Tensor], Rule], Contender]] = {
