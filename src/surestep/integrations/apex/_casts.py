@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from copy import copy
 from dataclasses import fields, is_dataclass
 from functools import reduce, wraps
-from operator import is_
 from typing import Any, TypeVar, cast
 
 import torch
@@ -27,27 +26,54 @@ switch = _Switch()
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """`value` with `change` applied to its leaves. A container is copied, and only if one of them changes."""
+    """`value` with `change` applied to its leaves. A container is copied only if one of them changes."""
+    return _visited(value, change)[0]
+
+
+def _visited(value: Any, change: Callable[[Any], Any]) -> tuple[Any, bool]:
+    """Also says whether it changed, since `torch.compile` cannot compare containers by identity."""
     if isinstance(value, Mapping):
-        old = dict(value)
+        items = dict(value)
     elif isinstance(value, list | tuple):
-        old = dict(enumerate(value))
+        items = dict(enumerate(value))
     elif is_dataclass(value) and not isinstance(value, type):
-        old = {each.name: getattr(value, each.name, None) for each in fields(value)}
+        items = {each.name: getattr(value, each.name, None) for each in fields(value)}
     else:
-        return change(value)
-    new = {key: mapped(item, change) for key, item in old.items()}
-    if all(map(is_, old.values(), new.values())):
-        return value
-    if isinstance(value, tuple):
-        return getattr(value, "_make", type(value))(list(new.values()))
-    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
-        return new
-    result = copy(value)
-    put = type(value).__setitem__ if isinstance(value, MutableMapping | list) else object.__setattr__
-    for key, item in new.items():
-        put(result, key, item)
+        new = change(value)
+        return new, new is not value
+    found = {key: _visited(item, change) for key, item in items.items()}
+    if not any(changed for _, changed in found.values()):
+        return value, False
+    return _refilled(value, {key: item for key, (item, _) in found.items()}), True
+
+
+def _refilled(container: Any, items: dict[Any, Any]) -> Any:
+    """A copy of the same class, with other items."""
+    kind = type(container)
+    if kind is list or isinstance(container, tuple):
+        values = list(items.values())
+        return kind(*values) if hasattr(container, "_fields") else kind(values)
+    if kind is dict or (isinstance(container, Mapping) and not isinstance(container, MutableMapping)):
+        return items
+    result = copy(container)
+    for key, item in items.items():
+        if isinstance(result, MutableMapping | list):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)  # the dataclass may be frozen
     return result
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found = []
+
+    def note(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        return leaf
+
+    mapped(value, note)
+    return found
 
 
 def is_float(value: Any) -> bool:
@@ -85,9 +111,8 @@ def disable_casts() -> Iterator[None]:
 
 
 def _widest(arguments: Any) -> torch.dtype:
-    leaves: list[Any] = []
-    mapped(arguments, lambda leaf: leaves.append(leaf) or leaf)  # type: ignore[func-returns-value]
-    return reduce(torch.promote_types, [leaf.dtype for leaf in leaves if is_float(leaf)] or [torch.float32])
+    dtypes = [tensor.dtype for tensor in tensors_in(arguments) if tensor.is_floating_point()]
+    return reduce(torch.promote_types, dtypes or [torch.float32])
 
 
 def _casting(function: Function, dtype: torch.dtype | None) -> Function:

@@ -23,11 +23,12 @@ from surestep.distributed import own_part
 from surestep.errors import DivergenceError, log
 from surestep.guard import findings, guarded_step
 from surestep.integrations.apex._gradients import Gradients
+from surestep.integrations.apex._models import unsynced
 from surestep.integrations.apex._options import Options
 from surestep.integrations.apex._state import LossScaler, amp_state
 from surestep.kernels.records import HALF, Clip, Decision
 from surestep.names import group_names, parameter_names
-from surestep.optim.base import parameters
+from surestep.optim.base import MASTER, parameters
 from surestep.optim.fused import Fused
 from surestep.optim.masters import MasterWeights
 from surestep.precision import with_masters
@@ -87,7 +88,11 @@ class Driver:
             for group in (own.defaults, *own.param_groups, *self.optimizer.param_groups):
                 if not keeps or group.get("master") == "none":
                     group["master"] = "fp32" if keeps else "none"
-        self.keeper()
+        if isinstance(keeper := self.keeper(), MasterWeights):
+            for param in parameters(keeper):
+                loaded = keeper.state.get(param, {}).pop(MASTER, None)  # from a checkpoint, before the cast
+                if param.dtype not in HALF or loaded is not None:
+                    keeper._set_master(param, loaded if param.dtype in HALF else None)
 
     def keeper(self) -> Optimizer:
         """The optimizer, inside `MasterWeights` from the time that a foreign one has half parameters."""
@@ -108,7 +113,7 @@ class Driver:
         self.open, self._pending, self.unchecked = True, True, scaler
 
     def after_backward(self, delayed: bool) -> None:
-        self.open = False
+        self.open, self.unsynced = False, unsynced(self.optimizer)
         self._stats.after_pass()
         if not delayed:
             self.gradients.unscale()

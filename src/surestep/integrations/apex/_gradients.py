@@ -52,7 +52,8 @@ class Gradients:
         """Make way for half gradients. A pass for another optimizer may reach these parameters too."""
         for param in self._halves() if self._scale is None else ():
             if param not in self._aside and param.grad_dtype is None:  # type: ignore[attr-defined]
-                self._aside[param] = param.grad
+                # DDP may have put a view of its bucket there, which the pass will overwrite.
+                self._aside[param] = None if param.grad is None else widened(param.grad)
                 _give(param, None, param.dtype)
 
     def put_back(self) -> None:
@@ -81,7 +82,7 @@ class Gradients:
         sums, halves = Sums(), self._halves()  # new memory, since the user may have kept the last `.grad`
         for param, gradient in self._aside.items():
             if gradient is not None:
-                sums.adopt(param, widened(gradient))
+                sums.adopt(param, gradient)
         self._aside.clear()
         sums.add(halves, factor)
         for param in halves:

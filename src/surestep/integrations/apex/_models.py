@@ -4,18 +4,38 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from itertools import chain
+from types import MethodType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from surestep.distributed import replicators
-from surestep.integrations.apex._casts import floats_to, is_float, mapped, switch
+from surestep.integrations.apex._casts import floats_to, is_float, mapped, switch, tensors_in
 from surestep.integrations.apex._options import Options
 from surestep.kernels.records import HALF
-from surestep.torch_private import RunningNorm, own_buffers
+from surestep.optim.base import parameters
+from surestep.torch_private import REPLICATE, RunningNorm, eager, enclosing_ddp, own_buffers
+
+_wrappers: WeakSet[nn.parallel.DistributedDataParallel] = WeakSet()
+
+
+@eager
+def _notice_wrapper() -> None:
+    """DDP is put around a model after `amp.initialize`, so only a forward pass can find it."""
+    if (wrapper := enclosing_ddp()) is not None:
+        _wrappers.add(wrapper)
+
+
+def unsynced(optimizer: Optimizer) -> bool:
+    """Whether the last forward pass through some of its parameters was under DDP's `no_sync`."""
+    behind = [wrapper for wrapper in _wrappers if not wrapper.require_forward_param_sync]
+    return any(not set(parameters(optimizer)).isdisjoint(wrapper.parameters()) for wrapper in behind)
 
 
 class Forward:
@@ -38,17 +58,35 @@ class Forward:
         return inspect.signature(self.__wrapped__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            _notice_wrapper()
         if self.inputs is not None:
             args, kwargs = mapped((args, kwargs), self._input)
-        first = next(chain(self.model.parameters(), filter(is_float, args)), None)
-        casting = self.autocast and not switch.off
-        with (
-            torch.autocast(first.device.type, torch.float16)
-            if casting and first is not None
-            else nullcontext()
-        ):
+        with self._region(args, kwargs):
             result = self.__wrapped__(*args, **kwargs)
         return mapped(result, _widened) if self.outputs is None else floats_to(result, self.outputs)
+
+    def attach(self) -> None:
+        vars(self.model).update({"forward": self, REPLICATE: self.replicate})
+
+    def replicate(self) -> nn.Module:
+        """`DataParallel`'s copy of the model, whose forward must not lead back to the first device."""
+        twin, inner = copy(self), self.__wrapped__
+        replica: nn.Module = getattr(type(self.model), REPLICATE)(self.model)
+        twin.model = replica
+        if isinstance(inner, MethodType) and inner.__self__ is self.model:
+            twin.__wrapped__ = MethodType(inner.__func__, replica)
+        twin.attach()
+        return replica
+
+    def _region(self, *arguments: Any) -> AbstractContextManager[Any]:
+        if not self.autocast or switch.off:
+            return nullcontext()
+        first = next(self.model.parameters(), None)  # a replica lists none
+        kind = next(
+            (tensor.device.type for tensor in tensors_in(arguments if first is None else first)), "cpu"
+        )
+        return torch.autocast(kind, torch.float16)
 
     def _input(self, leaf: Any) -> Any:
         """As in Apex, a batch class of the user's is cast by its own `to`."""
@@ -109,4 +147,4 @@ def prepare(model: nn.Module, options: Options, outputs: torch.dtype | None) -> 
     if options.cast_model_type in HALF:
         for module in model.modules():
             module.register_state_dict_post_hook(_save_in_fp32)
-    vars(model)["forward"] = Forward(model, options, outputs)
+    Forward(model, options, outputs).attach()

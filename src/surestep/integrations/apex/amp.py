@@ -152,7 +152,8 @@ def scale_loss(
     scalers = sharing[0].scalers
     if not (isinstance(loss_id, Integral) and 0 <= loss_id < len(scalers)):
         raise ValueError(
-            f"loss_id={loss_id!r}: must be from 0 to {len(scalers) - 1}; for more, give amp.initialize num_losses="
+            f"loss_id={loss_id!r}: must be from 0 to {len(scalers) - 1}; "
+            "for more, give amp.initialize num_losses="
         )
     scaler = scalers[loss_id]
     scaled = loss.float() * scaler.loss_scale()

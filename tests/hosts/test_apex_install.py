@@ -1,0 +1,152 @@
+"""`install()` and the launcher, for code that imports `apex` and cannot be edited."""
+
+import json
+import subprocess
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+
+import pytest
+import torch
+from apex_support import fresh_amp, installer  # noqa: F401
+from steppers import flat
+from torch import nn
+
+from surestep.integrations.apex import __main__ as launcher
+from surestep.integrations.apex import amp, optimizers
+
+# ruff: noqa: F811
+
+
+def test_the_imports_of_published_scripts_work(installer):
+    installer()
+    names = {}
+    exec(
+        "import apex, apex.amp\n"
+        "from apex import amp, optimizers\n"
+        "from apex.amp import _amp_state\n"
+        "from apex.fp16_utils import *\n"
+        "from apex.multi_tensor_apply import multi_tensor_applier\n"
+        "from apex.normalization.fused_layer_norm import FusedLayerNorm\n"
+        "from apex.optimizers import FusedAdam, FusedSGD, NpuFusedAdamW\n"
+        "from apex.parallel import DistributedDataParallel, SyncBatchNorm, convert_syncbn_model\n"
+        "from apex.parallel.LARC import LARC\n",
+        names,
+    )
+    installer()
+    assert import_module("apex") is names["apex"] and names["apex"].amp.initialize is amp.initialize
+    assert names["FusedAdam"] is optimizers.FusedAdam and names["to_python_float"](torch.ones(1)) == 1
+    assert all(find_spec(name).name == name for name in ("apex", "apex.amp", "apex.optimizers"))
+    assert find_spec("apex.contrib") is None and not names["multi_tensor_applier"].available
+    with pytest.raises(RuntimeError, match="CUDA kernels"):
+        names["multi_tensor_applier"](None, None, [])
+    with pytest.raises(ImportError, match="FusedLAMB"):
+        exec("from apex.optimizers import FusedLAMB")
+
+
+@pytest.mark.parametrize("imported_first", [False, True])
+def test_the_other_parts_of_a_real_apex_stay_reachable(installer, tmp_path, imported_first):
+    files = {
+        "__init__.py": "from . import optimizers\nversion = 'real'",
+        "contrib/__init__.py": "from apex import version",
+        "multi_tensor_apply/__init__.py": "multi_tensor_applier = 'real'",
+        "optimizers/__init__.py": "from .fused_adam import FusedAdam\nfrom .fused_lamb import FusedLAMB",
+        "optimizers/fused_adam.py": "FusedAdam = 'real'",
+        "optimizers/fused_lamb.py": "from apex.multi_tensor_apply import multi_tensor_applier as FusedLAMB",
+    }
+    for name, text in files.items():
+        (tmp_path / "apex" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "apex" / name).write_text(text)
+    sys.path.append(str(tmp_path))
+    if imported_first:
+        import_module("apex")
+    installer()
+    apex = import_module("apex")
+    assert apex.optimizers.FusedAdam is optimizers.FusedAdam and apex.amp.scale_loss is amp.scale_loss
+    assert apex.optimizers.FusedLAMB == apex.contrib.version == "real"
+    assert apex.multi_tensor_apply.multi_tensor_applier == "real" and not hasattr(apex, "absent")
+
+
+SCRIPT = """
+import json, multiprocessing, sys
+
+import torch
+from apex import amp
+from beside import RATE
+
+def train():
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    model, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters(), RATE), opt_level="O2")
+    for _ in range(2):  # the first overflows, at 2^16
+        optimizer.zero_grad()
+        with amp.scale_loss(model(torch.ones(1)).sum(), optimizer) as scaled:
+            scaled.backward()
+        optimizer.step()
+    print(json.dumps([sys.argv[1:], model.weight.item()]))
+
+if __name__ == "__main__":
+    child = multiprocessing.get_context("spawn").Process(target=train)
+    child.start()
+    child.join()
+    import transformers
+    assert transformers.utils.is_apex_available() and transformers.Trainer
+    sys.exit(3)
+"""
+
+
+@pytest.mark.slow
+def test_the_launcher_runs_an_unedited_script_that_spawns_and_imports_transformers(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / "beside.py").write_text("RATE = 0.5")
+    arguments = ["--local-rank=0", tmp_path / "train.py", "--help", "a b"]
+    command = [sys.executable, "-m", "surestep.integrations.apex", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 3, done.stderr
+    assert json.loads(done.stdout) == [["--local-rank=0", "--help", "a b"], -0.5]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"), [([], "usage"), (["absent.py"], r"absent\.py: no such file")]
+)
+def test_the_launcher_needs_a_script(arguments, words):
+    with pytest.raises(SystemExit, match=words):
+        launcher.main(arguments)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+
+    def forward(self, inputs):
+        return {"loss": nn.functional.cross_entropy(self.layers(inputs["x"]), inputs["y"])}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_modelscopes_own_hook_trains_and_clips_as_its_fp32_one_does(installer, tmp_path, level):
+    from modelscope.trainers.hooks.optimizer.apex_optimizer_hook import ApexAMPOptimizerHook
+    from modelscope.trainers.trainer import EpochBasedTrainer
+
+    def moved(*hooks):
+        options = {"cumulative_iters": 2, "grad_clip": {"max_norm": 0.1}}
+        train = {
+            "work_dir": str(tmp_path),
+            "max_epochs": 2,
+            "dataloader": {"batch_size_per_gpu": 4, "workers_per_gpu": 0, "shuffle": False},
+            "optimizer": {"type": "SGD", "lr": 1.0, "options": options},
+            "lr_scheduler": {"type": "ExponentialLR", "gamma": 0.5},
+        }
+        file, model = tmp_path / "configuration.json", Net()
+        file.write_text(json.dumps({"task": "toy", "framework": "pytorch", "train": train, "evaluation": {}}))
+        data = torch.utils.data.Subset([{"x": torch.randn(4), "y": at % 3} for at in range(16)], range(16))
+        start = flat(model.parameters())
+        EpochBasedTrainer(model, str(file), train_dataset=data, device="cpu", callbacks=list(hooks)).train()
+        return flat(model.parameters()) - start
+
+    installer()
+    expected, found = moved(), moved(ApexAMPOptimizerHook(level))
+    assert amp.state_dict() == {"loss_scaler0": {"loss_scale": 2**16, "unskipped": 8}}
+    assert (found - expected).norm() / expected.norm() < 0.01
