@@ -37,19 +37,15 @@ class Net(nn.Module):
         ):
             return self.layers(x)
 
-    def train_step(self, _, optimizer, clock):
-        return outputs(self, self, clock())
-
-
-def outputs(model, net, at):
-    x, y = net.batch(at, dist.get_rank() if dist.is_initialized() else 0)
-    loss = nn.functional.cross_entropy(model(x).float(), y)
-    return {"loss": loss, "log_vars": {"loss": loss.item()}, "num_samples": len(x)}
+    def train_step(self, _, optimizer, clock, wrapper=None):
+        x, y = self.batch(clock(), dist.get_rank() if dist.is_initialized() else 0)
+        loss = nn.functional.cross_entropy((wrapper or self)(x).float(), y)
+        return {"loss": loss, "log_vars": {"loss": loss.item()}, "num_samples": len(x)}
 
 
 class Replicated(nn.parallel.DistributedDataParallel):
     def train_step(self, _, optimizer, clock):
-        return outputs(self, self.module, clock())
+        return self.module.train_step(_, optimizer, clock, self)
 
 
 class Point(nn.Module):
@@ -59,10 +55,13 @@ class Point(nn.Module):
         super().__init__()
         self.w, self.gradients = nn.Parameter(torch.zeros(1)), gradients
 
-    def train_step(self, _, optimizer, clock):
-        w, gradient = self.w * 1, self.gradients[clock()]
+    def forward(self, at):
+        w, gradient = self.w * 1, self.gradients[at]
         w.register_hook(lambda seed: seed * gradient)
-        return {"loss": (w - w.detach()).float().sum() + 4, "num_samples": 1}
+        return (w - w.detach()).float().sum() + 4
+
+    def train_step(self, _, optimizer, clock, wrapper=None):
+        return {"loss": (wrapper or self)(clock()), "num_samples": 1}
 
 
 PLAIN = {"optimizer": {"type": "SGD", "lr": 1.0}, "lr_config": {"policy": "fixed"}}

@@ -2,11 +2,17 @@
 
 import logging
 import math
+import runpy
+import sys
+from statistics import fmean
+from unittest import mock
 
 import mmcv.runner as stock
 import pytest
 import ranks
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from mmcv_runs import PLAIN, Net, Point, big_batches, hook_of, run, runner_for, weights
 from torch import nn
 
@@ -44,9 +50,9 @@ HOOKS = {
 
 
 @pytest.fixture(autouse=True)
-def amp_as_it_was(monkeypatch):
-    for name, value in vars(_state.amp_state).items():
-        monkeypatch.setattr(_state.amp_state, name, value)
+def amp_as_it_was():
+    with mock.patch.dict(vars(_state.amp_state)):
+        yield
 
 
 def windows_of(count, **options):
@@ -84,7 +90,8 @@ def test_a_resume_from_inside_a_window_is_exact(tmp_path, hook, kind):
 @ranks.on(2)
 def test_two_ranks_resume_from_the_checkpoint_of_the_first(tmp_path):
     for hook, kind in [("cumulative", "epochs"), ("fp16", "iters"), ("O2", "iters")]:
-        _, again = assert_resumes(tmp_path / hook, hook, kind)
+        with mock.patch.dict(vars(_state.amp_state)):
+            _, again = assert_resumes(tmp_path / hook, hook, kind)
         ranks.assert_agreed(weights(again))
 
 
@@ -92,6 +99,44 @@ def test_two_ranks_resume_from_the_checkpoint_of_the_first(tmp_path):
 def test_the_windows_of_two_ranks_equal_big_batches(tmp_path):
     runner = run(runner_for(Net(uneven=True), tmp_path, CUMULATIVE, iters=8, **PLAIN))
     torch.testing.assert_close(weights(runner), big_batches(Net(uneven=True), 8, 3, 0.5, size=2))
+
+
+@ranks.on(2)
+def test_ranks_sync_once_a_window(tmp_path):
+    counts = []
+    for windows in (2, 4):
+        runner = runner_for(Net(), tmp_path, windows_of(5), iters=5 * windows, checkpoint_config=None)
+        before = ranks.collectives()
+        run(runner)
+        counts.append(ranks.collectives() - before)
+    assert counts[1] - counts[0] == 2 * 2  # each window has one bucket, and the stepper's tallies
+
+
+@ranks.on(2)
+def test_the_best_checkpoint_has_the_window_of_all_ranks(tmp_path):
+    class Best(stock.EvalHook):
+        def _do_evaluate(self, runner):
+            if runner.rank == 0:
+                self._save_ckpt(runner, 1.0)
+
+    def build():
+        settings = PLAIN | {"checkpoint_config": None, "iters": 2, "meta": {}}
+        return runner_for(Point(ranks.mine([1, 0], [7, 0])), tmp_path, windows_of(2), **settings)
+
+    runner, loader = build(), torch.utils.data.DataLoader([0])
+    runner.register_hook(Best(loader, by_epoch=False, save_best="acc", test_fn=print), "LOW")
+    run(runner)
+    assert run(build(), tmp_path / "best_acc_iter_1.pth").model.module.w.item() == -2
+
+
+@given(st.lists(st.integers(-8, 8), min_size=2, max_size=12), st.integers(1, 5), st.data())
+def test_any_resume_ends_at_the_sum_of_the_windows_means(tmp_path, gradients, window, data):
+    stop = data.draw(st.integers(1, len(gradients)))
+    settings = PLAIN | {"iters": len(gradients), "checkpoint_config": {"interval": stop}}
+    run(runner_for(Point(gradients), tmp_path, windows_of(window), **settings))
+    again = runner_for(Point(gradients), tmp_path, windows_of(window), **settings)
+    means = [fmean(gradients[at : at + window]) for at in range(0, len(gradients), window)]
+    assert run(again, tmp_path / f"iter_{stop}.pth").model.w.item() == pytest.approx(-sum(means), abs=1e-5)
 
 
 def test_micro_batches_count_by_their_samples(tmp_path):
@@ -296,3 +341,11 @@ def test_anomalous_parameters_are_logged(tmp_path, caplog):
 def test_a_bad_config_is_refused_before_the_run(hook, message):
     with pytest.raises(ValueError, match=message):
         stock.HOOKS.build(hook)
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize("host", ["mmcv", "modelscope"])
+def test_a_missing_host_names_its_extra(monkeypatch, host):
+    monkeypatch.setitem(sys.modules, host, None)
+    with pytest.raises(ImportError, match=f'extra "{host}"'):
+        runpy.run_module(f"surestep.integrations.{host}")
