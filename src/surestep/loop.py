@@ -11,8 +11,8 @@ from torch import Tensor
 from surestep import rng
 from surestep.errors import DivergenceError, log, log_once
 from surestep.insight.diagnose import explain
-from surestep.insight.tracing.rerun import loss_and_weight
 from surestep.lockstep import Batch, Turn, turns
+from surestep.micro_batch import loss_and_weight
 from surestep.report import Report
 from surestep.rewind import Buffers, Kept, random_state_kept
 
@@ -69,8 +69,8 @@ class Loop(Generic[Batch]):
             if self._progress.skips_left <= 1:  # wait for a GPU, while the batches are still held
                 self._progress.check()
         except DivergenceError as error:
-            why = explain(self._stepper, self._loss_fn, self._held)
-            raise DivergenceError(f"{error}.\n{why}", error.reason, error.culprits) from None
+            facts, why = str(error).partition("\n")[0], explain(self._stepper, self._loss_fn, self._held)
+            raise DivergenceError(f"{facts}\n{why}", error.reason, error.culprits) from None
         finally:
             self._held, self._buffers = [], None
         return report

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import math
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from surestep.roster import Roster
+
+
+def loss_and_weight(result: Any) -> tuple[Tensor, float | Tensor]:
+    """Of what a loss function returned."""
+    return result if isinstance(result, tuple) and len(result) == 2 else (result, 1.0)
 
 
 def checked_weight(weight: object, roster: Roster) -> float | Tensor:

@@ -18,8 +18,8 @@ from surestep.stages import Measurement
 from surestep.window import Totals
 
 _ADVICE = {
-    "loss": "look for bad data, a forward pass that overflows, or too high a rate",
-    "gradient": "look for an infinite slope, such as sqrt's at 0, or a loss scale that is held too high",
+    "loss": "Look for bad data, a forward pass that overflows, or too high a rate",
+    "gradient": "Look for an infinite slope, such as sqrt's at 0, or a loss scale that is held too high",
 }
 
 
@@ -87,7 +87,8 @@ class Progress:
             raise DivergenceError(
                 f"{self.skips} updates in a row were skipped, the last because "
                 f"{cause(report.reason, report.culprits)}, at loss scale {report.loss_scale:g}. The weights "
-                f"are still those of update {self.updates}; {_ADVICE[report.reason]}",
+                f"are still those of update {self.updates}.\n"
+                f"{_ADVICE[report.reason]}; surestep.diagnose finds the layer.",
                 report.reason,
                 report.culprits,
             )

@@ -51,6 +51,11 @@ def _power_of_two(at_least: float) -> float:
     return math.ldexp(1, exponent - (mantissa == 0.5))
 
 
+def span_of(accumulate: int) -> float:
+    """A backward pass starts from about the loss scale over this."""
+    return _power_of_two(min(accumulate, _MAX_SPAN))
+
+
 def _multiply(tensors: Sequence[Tensor | None], factor: float) -> None:
     if factor != 1 and (present := [tensor for tensor in tensors if tensor is not None]):
         with torch.no_grad():
@@ -105,7 +110,7 @@ class Window:
         overflow = self.overflow
         self.params = roster.everything
         self.clear()
-        self.overflow, self.span = overflow, _power_of_two(min(accumulate, _MAX_SPAN))
+        self.overflow, self.span = overflow, span_of(accumulate)
         self.halves = [param for param in self.params if param.dtype in HALF]  # a frozen one may be thawed
         self.trains_halves = any(param.requires_grad for param in self.halves)
         self.loss, self.weight, self.overflows = torch.zeros(3, dtype=torch.float64, device=roster.home)

@@ -13,10 +13,11 @@ from torch import Tensor
 from surestep.engines.fsdp import Sharded
 from surestep.insight.finding import Evidence, Finding, finding_from
 from surestep.insight.tracing.pact import Pact
-from surestep.insight.tracing.rerun import Result, loss_and_weight, rerun
+from surestep.insight.tracing.rerun import Result, rerun
 from surestep.insight.tracing.tensors import bad_in, tensors_in
 from surestep.kernels.records import HALF
 from surestep.loss_scale import DynamicLossScale
+from surestep.micro_batch import loss_and_weight
 from surestep.rewind import Kept
 
 if TYPE_CHECKING:

@@ -17,10 +17,10 @@ from surestep.insight.tracing.sandbox import Sandbox, lent, stand_ins
 from surestep.insight.tracing.sites import Site, Sites
 from surestep.insight.tracing.tensors import memory, tensors_in
 from surestep.insight.tracing.tracer import Origin, Tracer
-from surestep.micro_batch import check_loss
+from surestep.micro_batch import check_loss, loss_and_weight
 from surestep.names import parameter_names, state_names
 from surestep.rewind import Kept, random_state_kept
-from surestep.window import _MAX_SPAN, _power_of_two
+from surestep.window import span_of
 
 if TYPE_CHECKING:
     from surestep.loop import LossFunction
@@ -33,11 +33,6 @@ class Result(NamedTuple):
     culprits: tuple[str, ...] = ()
     dropped: bool = False  # by its weight of 0
     rank: int | None = None
-
-
-def loss_and_weight(result: Any) -> tuple[Tensor, float | Tensor]:
-    """Of what a loss function returned."""
-    return result if isinstance(result, tuple) and len(result) == 2 else (result, 1.0)
 
 
 def rerun(
@@ -69,8 +64,7 @@ def rerun(
 
         of_gradients = undo.enter_context(_watching(stepper, swapped, tracer))
         sandbox.spare(_leaves(loss))
-        share = 1 / _power_of_two(min(stepper.accumulate, _MAX_SPAN))  # as a window seeds it
-        seed = torch.full_like(loss, scale * share, dtype=torch.float32)
+        seed = torch.full_like(loss, scale / span_of(stepper.accumulate), dtype=torch.float32)
         sites.in_backward = True
         if loss.requires_grad:
             with stepper._without_autocast(), tracer:
