@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from surestep import Recorder
 from surestep.cli.demo.data import Corpus
 from surestep.cli.demo.hardware import fast_precision
 from surestep.cli.demo.model import ByteTransformer
 from surestep.cli.demo.text import python_manual
 from surestep.cli.demo.training import make_stepper, train
-from surestep.insight.recorder import Recorder
 
 UPDATES, PARAMETERS, EVERY = 1_000_000, 300, 50
 

@@ -14,8 +14,8 @@ from test_gpu_waits import Crossings, no_waiting  # noqa: F401
 from torch import nn
 
 import surestep
+from surestep import Recorder
 from surestep.insight import history, logfile, sampling
-from surestep.insight.recorder import Recorder
 from surestep.kernels import choice, table, transfer
 
 FIXTURE = Path(__file__).parent / "data" / "recording-1.jsonl"
@@ -359,7 +359,7 @@ def test_format_1_opens_and_can_be_continued(path):
 def test_the_end_of_the_process_writes_the_update_that_was_held_back(path):
     script = """
 import sys, torch, surestep
-from surestep.insight.recorder import Recorder
+from surestep import Recorder
 from surestep.kernels.reference import Reference
 
 Reference.defers = True

@@ -5,8 +5,8 @@ from ranks import collectives, mine, on, uneven_batches, wrap
 from steppers import descend, mlp, mse
 from torch import nn
 
+from surestep import Recorder
 from surestep.insight import history
-from surestep.insight.recorder import Recorder
 
 
 def record_and_compare(folder, engine, **options):

@@ -115,6 +115,7 @@ PLANTED = {
         update(61, grad_norm=20),
         *updates(62, 200),
     ],
+    "note: 1 line of an unknown kind. Left out, from line 3 on.": [update(1), {"kind": "x"}, update(2)],
     "note: 1 window replayed": [update(1, replays=3), update(2)],
     "note: The run went back. It went from update 9 to 4.": updates(1, 9) + updates(5, 6),
     "note: 3 updates not recorded. The first gap is before update 6.": updates(1, 2) + updates(6, 7),
@@ -152,7 +153,7 @@ SAVED_AS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "blank lines": lambda text: ("\n" + text.replace("\n", " \n\n")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),
-    "new kinds and keys": lambda text: (text + '{"kind": "x"}\n').replace('"lr"', '"x": 1, "lr"').encode(),
+    "new keys": lambda text: text.replace('"lr"', '"x": 1, "lr"').encode(),
 }
 
 
@@ -253,8 +254,9 @@ def test_the_command_prints_the_findings_and_writes_where_it_is_told(plotly, tmp
     assert "unused: none in any sample" in (tmp_path / "new" / "page.html").read_text("utf-8")
 
 
-def test_a_name_cannot_steer_the_terminal(plotly, tmp_path):
-    assert "a?[2J: none" in report(written(tmp_path, samples(DEAD, DEAD, names=["", "a\x1b[2J"]))).stdout
+def test_a_name_cannot_steer_the_terminal_or_exceed_its_encoding(plotly, tmp_path):
+    path = written(tmp_path, samples(DEAD, DEAD, names=["", "a語\x1b[2J"]))
+    assert "a??[2J: none" in CliRunner(charset="cp1252").invoke(app, ["report", str(path)]).stdout
 
 
 @pytest.mark.parametrize(

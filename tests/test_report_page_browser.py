@@ -9,8 +9,8 @@ import torch
 from steppers import INF, Point, descend
 from typer.testing import CliRunner
 
+from surestep import Recorder
 from surestep.cli import app
-from surestep.insight.recorder import Recorder
 
 pytestmark = pytest.mark.slow
 

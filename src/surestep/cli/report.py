@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -53,8 +54,10 @@ def report(
 
 
 def _printable(text: str) -> str:
-    """A name must not steer the terminal."""
-    return "".join(character if character.isprintable() else "?" for character in text)
+    """`text` with "?" for whatever would steer the terminal, or is beyond its encoding."""
+    harmless = "".join(character if character.isprintable() else "?" for character in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return harmless.encode(encoding, "replace").decode(encoding)
 
 
 def _fail(message: str) -> NoReturn:

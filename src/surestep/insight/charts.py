@@ -36,15 +36,8 @@ def curves(history: History) -> dict[str, go.Figure]:
     x, applied, skips = windows.number, windows.applied > 0, _skip_marks(history.skips)
     loss, norm = np.where(applied, windows.loss, np.nan), np.where(applied, windows.grad_norm, np.nan)
 
-    losses = [_line("loss", x, loss, BLUE)]
-    if (known := ~np.isnan(loss)).sum() >= 200:
-        runs = min(known.sum() // 10, 200)
-        means = _line("mean", thinning.means(x[known], runs).round(), thinning.means(loss[known], runs), BLUE)
-        losses = [_line("loss", x, loss, PALE, width=1), means]
-    norms = [
-        _line("norm", x, norm, BLUE, width=1),
-        _line("clip_norm", x, windows.clip_norm, AMBER, dash="dash"),
-    ]
+    losses = _noisy("loss", x, loss)
+    norms = [*_noisy("norm", x, norm), _line("clip_norm", x, windows.clip_norm, AMBER, dash="dash")]
     rates = [_line("rate", x, windows.highest_lr, BLUE)]
     if (windows.lowest_lr < windows.highest_lr).any():
         rates = [_line("highest", x, windows.highest_lr, BLUE), _line("lowest", x, windows.lowest_lr, PALE)]
@@ -80,6 +73,7 @@ def heat_map(history: History) -> go.Figure:
         {
             "type": "category",
             "autorange": "reversed",
+            "domain": [0, 1],
             "showgrid": False,
             "tickvals": [labels[tick] for tick in ticks],
             "ticktext": [_text(shortened(names[tick], 44)) for tick in ticks],
@@ -123,6 +117,15 @@ def _cells(statistic: str, values: Any) -> go.Heatmap:
     )
 
 
+def _noisy(name: str, x: Floats, y: Floats) -> list[go.Scatter]:
+    """A line, which steps behind its mean once it has too many points to follow."""
+    known = ~np.isnan(y)
+    if (runs := min(int(known.sum()) // 10, 200)) < 20:
+        return [_line(name, x, y, BLUE)]
+    mean = _line("mean", thinning.means(x[known], runs).round(), thinning.means(y[known], runs), BLUE)
+    return [_line(name, x, y, PALE, width=1), mean]
+
+
 def _line(name: str, x: Floats, y: Floats, colour: str, width: float = 1.75, **style: str) -> go.Scatter:
     kept = thinning.extremes(y, RUNS)
     return go.Scatter(
@@ -136,7 +139,7 @@ def _line(name: str, x: Floats, y: Floats, colour: str, width: float = 1.75, **s
 
 
 def _skip_marks(skips: Sequence[Skip]) -> list[go.Scatter]:
-    """Along the top of a chart. Skips that are too close to tell apart share a mark, which counts them."""
+    """In a strip above a chart. Skips that are too close to tell apart share a mark, which counts them."""
     if not skips:
         return []
     first, width = skips[0].number, (skips[-1].number - skips[0].number) // MARKS + 1
@@ -146,7 +149,7 @@ def _skip_marks(skips: Sequence[Skip]) -> list[go.Scatter]:
     marks = go.Scatter(
         name="skipped",
         x=[each[0].number for each in near.values()],
-        y=[0.97] * len(near),
+        y=[0] * len(near),
         yaxis="y2",
         mode="markers",
         marker={"color": RED, "symbol": "triangle-down", "size": 9},
@@ -195,13 +198,13 @@ def _figure(history: History, traces: Sequence[Any], yaxis: dict[str, Any]) -> g
     layout = {
         "template": "none",
         "height": 220,
-        "margin": {"l": 48, "r": 12, "t": 38, "b": 24},
+        "margin": {"l": 48, "r": 12, "t": 30, "b": 24},
         "font": {"family": "system-ui, sans-serif", "size": 11, "color": GREY},
-        "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1.02, "yanchor": "bottom"},
+        "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
         "hovermode": "closest",
         "hoverlabel": {"bgcolor": "white", "align": "left", "font": {"color": "#111827"}},
         "xaxis": axis | {"range": [first - 0.5, last + 0.5]},
-        "yaxis": axis | yaxis,
-        "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
+        "yaxis": axis | {"domain": [0, 0.92]} | yaxis,
+        "yaxis2": {"domain": [0.92, 1], "range": [-1, 1], "visible": False, "fixedrange": True},
     }
     return go.Figure(list(traces), layout)

@@ -87,6 +87,7 @@ class Flaws:
 
     rewinds: list[tuple[int, int]] = field(default_factory=list)  # the update reached, and gone back to
     damaged: list[int] = field(default_factory=list)  # line numbers
+    unknown: list[int] = field(default_factory=list)  # of a kind that a later version may have added
     cut_off: bool = False
 
 
@@ -111,7 +112,7 @@ def read(path: Path) -> History:
         except NewerFormat:
             raise
         except ValueError as error:
-            why = f"{error}, whose files are plain JSON Lines with its name on the first"
+            why = f"{error}; give a recording as it was written, in plain JSON Lines"
             raise ValueError(why if first else f"empty; give a file that {KIND} wrote") from None
         file.seek(0)
         for number, line in enumerate(file, 1):
@@ -142,9 +143,11 @@ class _Reader:
         try:
             line = _parse(text)
         except ValidationError as error:
-            if text.isspace() or error.errors()[0]["type"] == "union_tag_invalid":  # a later version's kind
+            if text.isspace():
                 return
-            if text.endswith("\n"):
+            if error.errors()[0]["type"] == "union_tag_invalid":
+                self._flaws.unknown.append(number)
+            elif text.endswith("\n"):
                 self._flaws.damaged.append(number)
             else:
                 self._flaws.cut_off = True

@@ -23,12 +23,13 @@ def check_header(line: str | bytes) -> None:
         header = json.loads(line)
     except (ValueError, RecursionError):
         header = None
-    if not (isinstance(header, dict) and header.get("kind") == KIND and type(header.get("format")) is int):
+    if not (isinstance(header, dict) and header.get("kind") == KIND):
         raise ValueError(f"not made by {KIND}")
-    if header["format"] > FORMAT:
+    if type(number := header.get("format")) is not int:
+        raise ValueError(f"not made by {KIND}, which would not give the format as {number!r}")
+    if number > FORMAT:
         raise NewerFormat(
-            f"in format {header['format']}, but this version of surestep knows up to format {FORMAT}; "
-            "upgrade surestep"
+            f"in format {number}, but this version of surestep knows up to format {FORMAT}; upgrade surestep"
         )
 
 

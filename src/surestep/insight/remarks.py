@@ -175,5 +175,8 @@ def _flaws(history: History) -> Iterator[Remark]:
     if flaws.damaged:
         numbers = listing(list(map(str, flaws.damaged)))
         yield Remark("warning", f"{some(len(flaws.damaged), 'damaged line')}", f"Left out: line {numbers}.")
+    if flaws.unknown:
+        text = f"Left out, from line {flaws.unknown[0]} on. A later version of surestep may show more."
+        yield Remark("note", f"{some(len(flaws.unknown), 'line')} of an unknown kind", text)
     if flaws.cut_off:
         yield Remark("note", "The last line is cut off", "The run was killed, or is still writing.")

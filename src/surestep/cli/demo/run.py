@@ -22,7 +22,6 @@ from surestep.cli.demo.screen import Screen
 from surestep.cli.demo.text import python_manual, read_text
 from surestep.cli.demo.training import make_stepper
 from surestep.distributed import Ranks
-from surestep.insight.recorder import Recorder
 from surestep.shards import is_sharded
 
 ROUNDS = 51
@@ -137,7 +136,7 @@ def _recording(stepper: surestep.Stepper, path: Path | None, ranks: Ranks) -> Ab
         return nullcontext()
     with ranks.together():  # only the first opens the file
         try:
-            return Recorder(stepper, path)
+            return surestep.Recorder(stepper, path)
         except OSError as error:
             raise ValueError(f"--record {path}: {error.strerror or error}") from None
 
