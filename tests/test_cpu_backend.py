@@ -121,6 +121,23 @@ def test_a_cpu_without_f16c_gives_fp16_to_the_reference_and_keeps_bf16(tmp_path)
     assert "F16C" in line
 
 
+@pytest.mark.slow
+def test_a_cpu_with_the_narrowest_vectors_gives_the_same_bits(tmp_path):
+    script = """
+        import hashlib
+
+        torch.manual_seed(0)
+        param = torch.nn.Parameter(torch.randn(1100).bfloat16())
+        optimizer = surestep.AdamW([param], master="split", moments="int8")
+        for _ in range(3):
+            param.grad = torch.randn_like(param)
+            print(surestep.guarded_step(optimizer, clip_norm=1).grad_norm)
+        for tensor in param.float(), *optimizer.state[param].values():
+            print(hashlib.sha256(tensor.numpy(force=True).tobytes()).hexdigest())
+    """
+    assert run(script, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path)) == run(script)
+
+
 # Pointers
 
 

@@ -5,11 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from layouts import BF16, LEAN, bits_of, every, from_bits, options, stepped, with_masters
+from layouts import BF16, LAYOUTS, LEAN, bits_of, every, from_bits, options, stepped, with_masters
 from support import assert_same, full_values, give_gradients, snapshot, twins
 from torch import nn
 
 import surestep
+from surestep.kernels.records import Decision
 from surestep.kernels.table import CHUNK
 
 OPTIMIZERS = {
@@ -91,6 +92,37 @@ def test_a_value_that_bf16_holds_is_not_moved_and_a_nan_stays_one(backend):
     assert_same(param.detach(), values)
 
 
+@every(LAYOUTS)
+@pytest.mark.parametrize("source", ["bf16 gradient", "fp32 gradient", "rate"])
+def test_no_rounding_carries_a_nan_into_a_number(backend, layout, source):
+    """With all its bits set, a NaN is one carry away from zero."""
+    nans, param = from_bits([0x7FFFFFFF, 0xFFFFFFFF] * 25), zeros(50)
+    optimizer, held = surestep.AdamW([param], **options(layout)), {}
+    param.grad = torch.ones_like(param)
+    if source == "rate":
+        optimizer.param_groups[0]["lr"] = nans[0]
+    elif source == "fp32 gradient":
+        held[id(param)] = nans
+    else:
+        param.grad = (bits_of(nans) >> 16).short().view(BF16)
+    optimizer._apply(optimizer._prepare(held), torch.tensor(Decision(), dtype=torch.float64))
+    assert param.isnan().all()
+
+
+@every(LEAN)
+def test_a_windows_fp32_sums_round_as_bf16_gradients_do(backend, layout):
+    """The CPU holds the lanes of these two kernels in different orders."""
+    gradient, found = (torch.randn(1100) * (3 * torch.randn(1100)).exp()).to(BF16), []
+    for accumulate in 1, 2:
+        model = nn.ParameterList([torch.ones(1100, dtype=BF16)])
+        optimizer = surestep.AdamW(model.parameters(), **options(layout))
+        stepper = surestep.Stepper(model, optimizer, accumulate=accumulate)
+        for _ in range(3 * accumulate):
+            stepper.step((model[0] * gradient).sum())
+        found.append(snapshot(optimizer))
+    assert_same(*found)
+
+
 def test_fp16_with_no_master_rounds_to_nearest(backend):
     param = nn.Parameter(torch.randn(50).half())
     gradient = torch.randn(50).half()
@@ -141,12 +173,12 @@ def mix(x):
 
 def noise(seed, step, element):
     key = mix((mix(seed) + step) % 2**32)
-    return mix(element // 16 ^ key) * (1 + element % 16 * 0x9E3779BA) % 2**32
+    return mix(element // 32 ^ key) * (1 + element % 32 * 0x9E3779BA) % 2**32
 
 
 def value_of(code, scale, signed):
     exponent, mantissa = (code & 0x7F if signed else code) >> 3, code & 7
-    size = 2 * mantissa if signed and not exponent else 8 + mantissa
+    size = 0 if signed and not code & 0x7F else 8 + mantissa
     return math.ldexp(-size if signed and code & 0x80 else size, scale + exponent - 130)
 
 
@@ -159,7 +191,7 @@ def test_bf16_is_rounded_with_the_documented_noise(backend):
     noises = torch.tensor([noise(1, 1, element) for element in range(1100)])
     momentum = optimizer.state[params[1]]["momentum_buffer"]
     assert_same(momentum.float(), from_bits((exact + (noises >> 16)) & ~0xFFFF))
-    assert_same(params[1].detach().float(), -from_bits((exact + (noises & 0xFFFF)) & ~0xFFFF))
+    assert_same(params[1].detach().float(), -from_bits((exact + (noises >> 16)) & ~0xFFFF))
 
 
 def test_codes_are_the_documented_neighbours_of_the_exact_moments(backend):
@@ -167,17 +199,19 @@ def test_codes_are_the_documented_neighbours_of_the_exact_moments(backend):
     optimizer = surestep.Adam([param], betas=(0.0, 0.0), moments="int8")
     decoded, state = stepped(optimizer, gradient), optimizer.state[param]
     for key, exact, signed in ("exp_avg", gradient, True), ("exp_avg_sq", gradient * gradient, False):
-        assert (state[key].dtype, len(state[f"{key}_scales"])) == (torch.int8 if signed else torch.uint8, 69)
+        assert (state[key].dtype, len(state[f"{key}_scales"])) == (torch.int8 if signed else torch.uint8, 35)
         scales, codes = state[f"{key}_scales"].tolist(), state[key].view(torch.uint8).tolist()
-        assert decoded[key].tolist() == [value_of(c, scales[i // 16], signed) for i, c in enumerate(codes)]
+        assert decoded[key].tolist() == [value_of(c, scales[i // 32], signed) for i, c in enumerate(codes)]
         for i, x in enumerate(exact.tolist()):
-            grid = [value_of(code, scales[i // 16], signed) for code in range(128 if signed else 256)]
+            grid = [value_of(code, scales[i // 32], signed) for code in range(128 if signed else 256)]
             below = max((v for v in grid if v <= abs(x)), default=grid[0])
             above = min((v for v in grid if v >= abs(x)), default=math.inf)
             luck, share = (noise(0, 1, i) >> 12) / 2**20, (abs(x) - below) / ((above - below) or math.inf)
+            if below == 0:  # nothing lies between zero and the least code, which only its neighbour reaches
+                share = (abs(x) - above * 8 / 9) / (above / 9)
             assert decoded[key][i].item() == math.copysign(above if luck + share >= 1 else below, x)
         tops = [
-            max(code & 0x7F if signed else code for code in codes[i : i + 16]) for i in range(0, 1100, 16)
+            max(code & 0x7F if signed else code for code in codes[i : i + 32]) for i in range(0, 1100, 32)
         ]
         assert {top >> 3 for top in tops} == {15 if signed else 31}
 
@@ -271,7 +305,7 @@ def test_a_sparse_gradient_feeds_an_8_bit_momentum(backend):
 
 
 @pytest.mark.parametrize(
-    ("layout", "size"), [*zip(LEAN, (14, 8.125, 8, 6.125), strict=True), (("fp32", "fp32"), 16)], ids=str
+    ("layout", "size"), [*zip(LEAN, (14, 8.0625, 8, 6.0625), strict=True), (("fp32", "fp32"), 16)], ids=str
 )
 def test_bytes_per_parameter(backend, layout, size):
     param = zeros(1600)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from surestep.kernels.records import HALF, LARGEST_CODED, MIX, RANGE, SCALED, STRIDE
 
-_MAGNITUDE, _SIGN = 0x7FFFFFFF, -0x80000000
+_SIGN = -0x80000000
 
 
 def _bits(x: Tensor) -> Tensor:
@@ -87,21 +87,18 @@ def _decoded(codes: Tensor, scales: Tensor) -> Tensor:
     bits, base = _blocks(codes.int(), codes), scales.int()[:, None] << 23
     if not codes.dtype.is_signed:
         return _unblocked(_floats((bits << 20) + base), codes)
-    size = _floats(((bits & 0x7F) << 20) + base)
-    size = torch.minimum(size, (size - _floats(base)) * 2)
-    return _unblocked(_floats(_bits(size) | (bits & _SIGN)), codes)
+    size = (bits & 0x7F) << 20
+    return _unblocked(_floats(torch.where(size > 0, size + base, 0) | (bits & _SIGN)), codes)
 
 
 def _encode(x: Tensor, codes: Tensor, scales: Tensor, noise: Tensor) -> None:
     signed = codes.dtype.is_signed
-    bits, carry = _blocks(_bits(x), codes), _blocks(_top(noise, 20).expand(x.shape), codes)
-    size = (bits & _MAGNITUDE).clamp_(max=LARGEST_CODED)
+    rounded = _blocks((_bits(x) + _top(noise, 20)) >> 16, codes)
+    size = (rounded & 0x7FFF).clamp_(max=LARGEST_CODED)
     # From the values as rounded, so that encoding what was decoded gives the same bytes again.
-    scale = (((size + carry).amax(1, keepdim=True) >> 23) - RANGE[signed]).clamp_(min=0)
-    if signed:  # the lowest binade is stretched to reach zero
-        size = torch.maximum(size, _bits(_floats(size) * 0.5 + _floats(scale << 23)))
-    code = (((size + carry) >> 20) - (scale << 3)).clamp_(min=0)
-    codes.copy_(_unblocked(code | ((bits >> 31) << 7) if signed else code, codes))
+    scale = ((size.amax(1, keepdim=True) >> 7) - RANGE[signed]).clamp_(min=0)
+    code = (size - (scale << 7)).clamp_(min=0) >> 4
+    codes.copy_(_unblocked(code | ((rounded >> 15) << 7) if signed else code, codes))
     scales.copy_(scale[:, 0])
 
 

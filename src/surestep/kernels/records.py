@@ -16,9 +16,9 @@ PLAIN = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 # What the back ends must agree on, and checkpoints depend on. `formats.py` defines how each is used.
-SCALED = 16  # elements in a block, which share one scale and one hash
+SCALED = 32  # elements in a block, which share one scale and one hash
 RANGE = (31, 15)  # binades below the largest value of a block, for unsigned and for signed codes
-LARGEST_CODED = 0x7F700000  # the bits at which an 8-bit moment saturates
+LARGEST_CODED = 0x7F70  # the top 16 bits at which an 8-bit moment saturates
 MIX = (0x85EBCA6B, 0xC2B2AE35)  # the multipliers of MurmurHash3's finalizer
 STRIDE = 0x9E3779BA  # even, and near 2**32 over the golden ratio: it spreads one hash over a block
 STOCHASTIC = frozenset({"bf16_stochastic", "int8", "uint8"})  # the formats that round with noise

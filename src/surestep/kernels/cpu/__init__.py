@@ -15,6 +15,7 @@ from surestep.kernels.backend import Partials
 from surestep.kernels.choice import fall_back
 from surestep.kernels.cpu import programs
 from surestep.kernels.cpu.compiler import target
+from surestep.kernels.cpu.formats import NARROW
 from surestep.kernels.cpu.launcher import for_each_row, launch
 from surestep.kernels.records import GRADIENT, PLAIN, Clip, Decision, Layout
 from surestep.kernels.reference import Reference
@@ -51,6 +52,8 @@ class CPU(Reference):
         adjusts = not layout.stochastic or by.limit < math.inf or any(row[2] for row in rows)
         program, pointers = programs.apply(layout, adjusts), table.pointers()
         shared = np.fromiter(chain((by.multiplier, by.limit), *rows), np.float64)
+        if layout.weight in NARROW:  # `carried` counts on NaNs whose low bits are 0
+            shared[np.isnan(shared)] = math.nan
         for_each_row(programs.count_step(), pointers)
         launch(program, pointers, table.shape, shared)
 

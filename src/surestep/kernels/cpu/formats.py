@@ -1,8 +1,8 @@
 """Formats: how a block of fp32 values is loaded from memory, and stored.
 
-`load(values, extra, i, left)` and `store(x, values, extra, i, left, noise)` take the addresses of the
-format's two tensors, the index of the block's first element, and how many of its lanes exist. They give the
-bits that `kernels/formats.py` defines.
+`load(values, extra, at)` and `store(x, values, extra, at, noise)` take the addresses of the format's two
+tensors, and the `Block`. They give the bits that `kernels/formats.py` defines. The lean layouts are bound by
+arithmetic, so whatever can is done on 16-bit words, of which a register holds twice as many.
 """
 
 from __future__ import annotations
@@ -13,23 +13,29 @@ from typing import Any, NamedTuple
 from surestep.kernels.cpu.lanes import (
     as_bits,
     as_floats,
-    byte_at,
-    from_fp16,
+    has_nan,
     inline,
-    lane_numbers,
     larger,
     largest16,
+    smaller,
+    spread,
+    where,
+    zeros,
+)
+from surestep.kernels.cpu.memory import (
+    Block,
+    as_top,
+    byte_at,
+    from_fp16,
     load8,
     load16,
     load32,
-    smaller,
-    spread,
+    places,
     store8,
     store16,
     store32,
     to_fp16,
-    where,
-    zeros,
+    top_of,
 )
 from surestep.kernels.records import LARGEST_CODED, MIX, RANGE, SCALED, STRIDE
 
@@ -40,100 +46,103 @@ class Format(NamedTuple):
 
 
 @inline
-def load_absent(values: int, extra: int, i: int, left: int) -> Any:
+def load_absent(values: int, extra: int, at: Block) -> Any:
     return zeros()
 
 
 @inline
-def store_absent(x: Any, values: int, extra: int, i: int, left: int, noise: Any) -> None:
+def store_absent(x: Any, values: int, extra: int, at: Block, noise: Any) -> None:
     """A moment that is not kept. LLVM removes the arithmetic that led to it."""
 
 
 @inline
-def load_fp32(values: int, extra: int, i: int, left: int) -> Any:
-    return as_floats(load32(values, i, left))
+def load_fp32(values: int, extra: int, at: Block) -> Any:
+    return as_floats(load32(values, at))
 
 
 @inline
-def store_fp32(x: Any, values: int, extra: int, i: int, left: int, noise: Any) -> None:
-    store32(as_bits(x), values, i, left)
+def store_fp32(x: Any, values: int, extra: int, at: Block, noise: Any) -> None:
+    store32(as_bits(x), values, at)
 
 
 @inline
-def load_fp16(values: int, extra: int, i: int, left: int) -> Any:
-    return from_fp16(load16(values, i, left))
+def load_fp16(values: int, extra: int, at: Block) -> Any:
+    return from_fp16(load16(values, at))
 
 
 @inline
-def store_fp16(x: Any, values: int, extra: int, i: int, left: int, noise: Any) -> None:
-    store16(to_fp16(x), values, i, left)
+def store_fp16(x: Any, values: int, extra: int, at: Block, noise: Any) -> None:
+    store16(to_fp16(x), values, at)
 
 
 @inline
-def from_bf16(bits: Any) -> Any:
-    return as_floats(bits << 16)
+def from_bf16(words: Any, at: Block) -> Any:
+    return as_floats(as_top(words, at))
 
 
 @inline
-def carried(x: Any, carry: Any) -> Any:
-    """The top half of the bits after a carry, which would turn some NaNs into zeros or infinities."""
-    return where(x == x, (as_bits(x) + carry) >> 16, 0x7FC0)
+def carried(x: Any, carry: Any, at: Block) -> Any:
+    """The top half of the bits after a carry, which must not reach a NaN's: that could make it a zero.
+
+    A NaN takes its bits from an operand, so in a narrow block its low half is 0, and nothing is carried.
+    """
+    return top_of(as_bits(x) + carry if at.narrow else as_bits(x) + where(x == x, carry, 0), at)
 
 
 @inline
-def to_bf16(x: Any) -> Any:
+def to_bf16(x: Any, at: Block) -> Any:
     """Round to nearest, ties to even."""
-    return carried(x, ((as_bits(x) >> 16) & 1) + 0x7FFF)
+    return carried(x, ((as_bits(x) >> 16) & 1) + 0x7FFF, at)
 
 
 @inline
-def load_bf16(values: int, extra: int, i: int, left: int) -> Any:
-    return from_bf16(load16(values, i, left))
+def load_bf16(values: int, extra: int, at: Block) -> Any:
+    return from_bf16(load16(values, at), at)
 
 
 @inline
-def store_bf16(x: Any, values: int, extra: int, i: int, left: int, noise: Any) -> None:
-    store16(to_bf16(x), values, i, left)
+def store_bf16(x: Any, values: int, extra: int, at: Block, noise: Any) -> None:
+    store16(to_bf16(x, at), values, at)
 
 
 # A master that no longer rounds to its weight is stale: someone has written the weight, and that wins.
 
 
 @inline
-def load_fp16_master(values: int, extra: int, i: int, left: int) -> Any:
-    weight, master = load_fp16(values, 0, i, left), load_fp32(extra, 0, i, left)
+def load_fp16_master(values: int, extra: int, at: Block) -> Any:
+    weight, master = load_fp16(values, 0, at), load_fp32(extra, 0, at)
     return where(from_fp16(to_fp16(master)) == weight, master, weight)
 
 
 @inline
-def store_fp16_master(x: Any, values: int, extra: int, i: int, left: int, noise: Any) -> None:
-    store_fp32(x, extra, 0, i, left, noise)
-    store_fp16(x, values, 0, i, left, noise)
+def store_fp16_master(x: Any, values: int, extra: int, at: Block, noise: Any) -> None:
+    store_fp32(x, extra, 0, at, noise)
+    store_fp16(x, values, 0, at, noise)
 
 
 @inline
-def load_bf16_master(values: int, extra: int, i: int, left: int) -> Any:
-    weight, master = load_bf16(values, 0, i, left), load_fp32(extra, 0, i, left)
-    return where(from_bf16(to_bf16(master)) == weight, master, weight)
+def load_bf16_master(values: int, extra: int, at: Block) -> Any:
+    weight, master = load_bf16(values, 0, at), load_fp32(extra, 0, at)
+    return where(from_bf16(to_bf16(master, at), at) == weight, master, weight)
 
 
 @inline
-def store_bf16_master(x: Any, values: int, extra: int, i: int, left: int, noise: Any) -> None:
-    store_fp32(x, extra, 0, i, left, noise)
-    store_bf16(x, values, 0, i, left, noise)
+def store_bf16_master(x: Any, values: int, extra: int, at: Block, noise: Any) -> None:
+    store_fp32(x, extra, 0, at, noise)
+    store_bf16(x, values, 0, at, noise)
 
 
 @inline
-def load_bf16_split(values: int, extra: int, i: int, left: int) -> Any:
-    weight, residue = load_bf16(values, 0, i, left), (load16(extra, i, left) ^ 0x8000) - 0x8000
-    master = as_floats(as_bits(weight) + residue)
-    return where(master == master, master, weight)
+def load_bf16_split(values: int, extra: int, at: Block) -> Any:
+    weight, residue = load16(values, at), load16(extra, at)
+    master = as_floats(as_top(weight - (residue >> 15), at) | (as_top(residue, at) >> 16))
+    return where(master == master, master, from_bf16(weight, at)) if has_nan(master) else master
 
 
 @inline
-def store_bf16_split(x: Any, values: int, extra: int, i: int, left: int, noise: Any) -> None:
-    store16(as_bits(x), extra, i, left)
-    store16(carried(x, 0x8000), values, i, left)
+def store_bf16_split(x: Any, values: int, extra: int, at: Block, noise: Any) -> None:
+    store16(top_of(as_bits(x) << 16, at), extra, at)
+    store16(carried(x, 0x8000, at), values, at)
 
 
 @inline
@@ -150,56 +159,55 @@ def key_for(seed: int, step: float) -> Any:
 
 
 @inline
-def noise_for(key: int, i: int) -> Any:
-    return (lane_numbers() * STRIDE + 1) * mix(i // SCALED ^ key)
+def noise_for(key: int, at: Block) -> Any:
+    return (places(at) * STRIDE + 1) * mix(at.start // SCALED ^ key)
 
 
 @inline
-def store_bf16_stochastic(x: Any, values: int, extra: int, i: int, left: int, noise: Any) -> None:
-    store16(carried(x, noise >> 16), values, i, left)
+def store_bf16_stochastic(x: Any, values: int, extra: int, at: Block, noise: Any) -> None:
+    store16(carried(x, noise >> 16, at), values, at)
 
 
-# The codes that share a scale are one vector. Lanes past `left` hold too little to raise the scale.
-
-
-@inline
-def saturated(x: Any) -> Any:
-    return smaller(as_bits(x) & 0x7FFFFFFF, spread(LARGEST_CODED))
+# The codes that share a scale are one vector. Lanes that do not exist hold too little to raise the scale.
 
 
 @inline
-def store_scale(rounded: Any, binades: int, scales: int, i: int) -> int:
-    scale: int = max((largest16(rounded) >> 3) - binades, 0)
-    byte_at(scales)[i // SCALED] = scale
-    return scale
+def base_of(scales: int, at: Block) -> Any:
+    return spread(byte_at(scales)[at.start // SCALED] << 7)
 
 
 @inline
-def load_uint8(values: int, extra: int, i: int, left: int) -> Any:
-    return as_floats((load8(values, i, left) << 20) + (byte_at(extra)[i // SCALED] << 23))
+def encoded(size: Any, binades: int, scales: int, at: Block) -> Any:
+    """Store the block's scale. Returns the codes, in bits 4 and up."""
+    size = smaller(size, spread(LARGEST_CODED))
+    scale = max((largest16(size) >> 7) - binades, 0)
+    byte_at(scales)[at.start // SCALED] = scale
+    base = spread(scale << 7)
+    return larger(size, base) - base
 
 
 @inline
-def store_uint8(x: Any, values: int, extra: int, i: int, left: int, noise: Any) -> None:
-    rounded = (saturated(x) + (noise >> 12)) >> 20
-    lowest = spread(store_scale(rounded, RANGE[0], extra, i) << 3)
-    store8(larger(rounded, lowest) - lowest, values, i, left)
+def load_uint8(values: int, extra: int, at: Block) -> Any:
+    return from_bf16(((load8(values, at) & 0xFF) << 4) + base_of(extra, at), at)
 
 
 @inline
-def load_int8(values: int, extra: int, i: int, left: int) -> Any:
-    code, base = load8(values, i, left), spread(byte_at(extra)[i // SCALED] << 23)
-    size = ((code & 0x7F) << 20) + base
-    size = smaller(size, as_bits((as_floats(size) - as_floats(base)) * 2))
-    return as_floats(size | ((code << 24) & 0x80000000))
+def store_uint8(x: Any, values: int, extra: int, at: Block, noise: Any) -> None:
+    rounded = top_of(as_bits(x) + (noise >> 12), at)
+    store8(encoded(rounded, RANGE[0], extra, at) >> 4, values, at)
 
 
 @inline
-def store_int8(x: Any, values: int, extra: int, i: int, left: int, noise: Any) -> None:
-    size, carry = saturated(x), noise >> 12
-    base = spread(store_scale((size + carry) >> 20, RANGE[1], extra, i) << 23)
-    size = larger(size, as_bits(as_floats(size) * 0.5 + as_floats(base)))
-    store8(((size + carry - base) >> 20) | ((as_bits(x) >> 24) & 0x80), values, i, left)
+def load_int8(values: int, extra: int, at: Block) -> Any:
+    code = (load8(values, at) << 4) & 0x87F0
+    return from_bf16(code + where(code << 1 > 0, base_of(extra, at), 0), at)
+
+
+@inline
+def store_int8(x: Any, values: int, extra: int, at: Block, noise: Any) -> None:
+    rounded = top_of(as_bits(x) + (noise >> 12), at)
+    size = encoded(rounded & 0x7FFF, RANGE[1], extra, at)
+    store8(((size << 4) | (rounded & 0x8000)) >> 8, values, at)
 
 
 FORMATS = {
@@ -214,3 +222,6 @@ FORMATS = {
     "int8": Format(load_int8, store_int8),
     "uint8": Format(load_uint8, store_uint8),
 }
+
+# The formats that are stored in words or bytes, and whose NaNs are those of bf16.
+NARROW = frozenset({"bf16", "bf16_split", "bf16_stochastic", "int8", "uint8"})

@@ -22,7 +22,7 @@ from surestep.kernels.table import CHUNK, Integers, Shape
 Doubles = NDArray[np.float64]
 
 _PER_THREAD = 2 * CHUNK  # with fewer elements than this, waking a thread costs more than it saves
-_TURN = 8  # chunks that a thread claims at a time
+_TURN = 8  # chunks that a thread claims at a time, if there are enough for the threads to end together
 
 
 # Numba's workqueue threads abort when two Python threads launch at once, and its OpenMP threads kill a
@@ -76,9 +76,10 @@ def _work(
     program: int, pointers: Any, chunks: Any, shared: Any, out: Any, backwards: bool, counter: Any
 ) -> None:
     """Claim chunks until none is left. No result depends on which thread takes which."""
+    turn = min(_TURN, 1 + len(chunks) // 128)
     while True:
-        first = _claim(_address(counter), _TURN)
-        last = min(first + _TURN, len(chunks))
+        first = _claim(_address(counter), turn)
+        last = min(first + turn, len(chunks))
         if first >= last:
             return
         if backwards:

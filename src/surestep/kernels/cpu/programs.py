@@ -14,19 +14,19 @@ from numba import carray
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from surestep.kernels.cpu.compiler import program
-from surestep.kernels.cpu.formats import FORMATS, key_for, load_fp32, noise_for, store_fp32
+from surestep.kernels.cpu.formats import FORMATS, NARROW, key_for, load_fp32, noise_for, store_fp32
 from surestep.kernels.cpu.lanes import (
     LANES,
     as_bits,
     as_floats,
-    float_at,
     inline,
-    int_at,
+    larger,
     largest,
     total,
     where,
     zeros,
 )
+from surestep.kernels.cpu.memory import Block, float_at, int_at
 from surestep.kernels.cpu.rules import RULES
 from surestep.kernels.records import GRADIENT, MOMENTS, SEED, STEP, WEIGHT, Layout
 
@@ -55,49 +55,51 @@ def add_magnitude(running: Any, x: Any) -> Any:
 @inline
 def keep_largest(running: Any, x: Any) -> Any:
     """Compared as integers, a NaN is larger than infinity, and so it is kept."""
-    return where(as_bits(magnitude(x)) > as_bits(running), magnitude(x), running)
+    return as_floats(larger(as_bits(magnitude(x)), as_bits(running)))
 
 
 @inline
-def finish_sum(a: Any, b: Any) -> Any:
-    return total(a) + total(b)
+def finish_sum(running: Any) -> Any:
+    return total(running)
 
 
 @inline
-def finish_largest(a: Any, b: Any) -> Any:
-    return largest(as_bits(keep_largest(a, b)))
+def finish_largest(running: Any) -> Any:
+    return largest(as_bits(running))
 
 
-# For each norm that is fused: how to take in a block, how to join two runs of blocks, and its power.
+# For each norm that is fused: how to take in a block, how to join the lanes, and its power.
 NORMS = {
     2.0: (add_square, finish_sum, 2),
     1.0: (add_magnitude, finish_sum, 1),
     math.inf: (keep_largest, finish_largest, 1),
 }
 
+_STREAMS = 4  # places in a chunk that are read side by side. One alone leaves bandwidth unused
+
 
 @cache
 def measure(gradient: str, norm_type: float, clamped: bool) -> Any:
     """Shares the limit of clipping by value, and writes the chunk's two partial sums."""
-    load = FORMATS[gradient].load
+    load, narrow = FORMATS[gradient].load, gradient in NARROW
     take, finish, power = NORMS[norm_type]
 
     def run(row: Any, start: int, stop: int, shared: Any, out: Any) -> None:
         def block(i: int, left: int, gain: float, limit: float) -> Any:
-            x = load(row[GRADIENT], 0, i, left)
+            x = load(row[GRADIENT], 0, Block(i, left, narrow))
             return (clamp(x, limit) if clamped else x) * gain
 
+        part = (stop - start) // (_STREAMS * LANES) * LANES
         for slot in range(2 if clamped else 1):
             limit, gain = shared[0] if slot else math.inf, 1.0
             while True:
-                even, odd, i = zeros(), zeros(), start  # two chains, so that additions overlap
-                while i + 2 * LANES <= stop:
-                    even = take(even, block(i, LANES, gain, limit))
-                    odd = take(odd, block(i + LANES, LANES, gain, limit))
-                    i += 2 * LANES
-                for j in range(i, stop, LANES):
-                    even = take(even, block(j, stop - j, gain, limit))
-                found = finish(even, odd)
+                running = zeros()
+                for i in range(start, start + part, LANES):
+                    for stream in range(_STREAMS):
+                        running = take(running, block(i + stream * part, LANES, gain, limit))
+                for i in range(start + _STREAMS * part, stop, LANES):
+                    running = take(running, block(i, stop - i, gain, limit))
+                found = finish(running)
                 if gain != 1 or not (found == math.inf or found < 2.0**-80):
                     break
                 gain = 2.0**-80 if found > 1 else 2.0**80  # out of fp32's range: once more, scaled
@@ -120,6 +122,7 @@ def apply(layout: Layout, adjusts: bool) -> Any:
     (load_0, store_0), (load_1, store_1), (load_2, store_2) = moments[:3]
     at_0, at_1, at_2 = (min(MOMENTS + 2 * k, tag - 2) for k in range(3))  # an absent one reads nothing
     stochastic = layout.stochastic
+    narrow = NARROW.issuperset((layout.gradient, layout.weight, *layout.moments))
 
     def run(row: Any, start: int, stop: int, shared: Any, out: Any) -> None:
         c = row_type(*to_fixed_tuple(carray(shared, 2 + width * (row[tag] + 1))[-width:], width))
@@ -129,25 +132,25 @@ def apply(layout: Layout, adjusts: bool) -> Any:
         g_at, w_at, w_extra = row[GRADIENT], row[WEIGHT], row[WEIGHT + 1]
         m0, m1, m2 = (row[at_0], row[at_0 + 1]), (row[at_1], row[at_1 + 1]), (row[at_2], row[at_2 + 1])
 
-        def block(i: int, left: int) -> None:
-            w = load_w(w_at, w_extra, i, left)
-            g = load_g(g_at, 0, i, left)
+        def block(at: Block) -> None:
+            g = load_g(g_at, 0, at)
             g = (clamp(g, limit) if adjusts else g) * multiplier
             if adjusts and c.l2 != 0:  # 0 * inf would spoil a weight that is infinite on purpose
-                g = g + w * c.l2
-            old = load_0(m0[0], m0[1], i, left), load_1(m1[0], m1[1], i, left), load_2(m2[0], m2[1], i, left)
+                g = g + load_w(w_at, w_extra, at) * c.l2
+            old = load_0(m0[0], m0[1], at), load_1(m1[0], m1[1], at), load_2(m2[0], m2[1], at)
             change, new = update(g, old, constants)
-            noise = noise_for(key, i)  # LLVM removes it where no format wants it
-            store_w(w * keep - change, w_at, w_extra, i, left, noise << 16)
-            store_0(new[0], m0[0], m0[1], i, left, noise)
-            store_1(new[1], m1[0], m1[1], i, left, noise)
-            store_2(new[2], m2[0], m2[1], i, left, noise)
+            noise = noise_for(key, at)  # LLVM removes it where no format wants it
+            store_0(new[0], m0[0], m0[1], at, noise)
+            store_1(new[1], m1[0], m1[1], at, noise)
+            store_2(new[2], m2[0], m2[1], at, noise)
+            # Last, so that the moments are rounded while the division runs, and with registers to spare.
+            store_w(load_w(w_at, w_extra, at) * keep - change, w_at, w_extra, at, noise)
 
         tail = stop - (stop - start) % LANES
         for i in range(start, tail, LANES):
-            block(i, LANES)
+            block(Block(i, LANES, narrow))
         if tail < stop:
-            block(tail, stop - tail)
+            block(Block(tail, stop - tail, narrow))
 
     return program(run, "_".join(("apply", *layout[:3], *layout.moments, f"{adjusts:d}")))
 
@@ -170,15 +173,15 @@ def add(gradient: str) -> Any:
     def run(row: Any, start: int, stop: int, shared: Any, out: Any) -> None:
         g_at, sum_at, fresh, factor = row[0], row[1], row[2], shared[0]
 
-        def block(i: int, left: int) -> None:
-            before = zeros() if fresh else load_fp32(sum_at, 0, i, left)
-            after = before + load(g_at, 0, i, left) * factor if factor != 0 else before
-            store_fp32(after, sum_at, 0, i, left, 0)
+        def block(at: Block) -> None:
+            before = zeros() if fresh else load_fp32(sum_at, 0, at)
+            after = before + load(g_at, 0, at) * factor if factor != 0 else before
+            store_fp32(after, sum_at, 0, at, 0)
 
         tail = stop - (stop - start) % LANES
         for i in range(start, tail, LANES):
-            block(i, LANES)
+            block(Block(i, LANES, False))
         if tail < stop:
-            block(tail, stop - tail)
+            block(Block(tail, stop - tail, False))
 
     return program(run, f"add_{gradient}")

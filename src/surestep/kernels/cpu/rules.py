@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from surestep.kernels.cpu.lanes import inline, sqrt, where
+from surestep.kernels.cpu.lanes import as_bits, as_floats, inline, larger, sqrt
 from surestep.kernels.records import AdamRow, SGDRow
 
 
@@ -22,18 +22,20 @@ class Rule(NamedTuple):
 
 @inline
 def prepare_adam(c: AdamRow, step: float) -> Any:
-    unbias = 1 / math.sqrt(1 - c.bias2**step)
-    return 1 - c.beta1, c.beta2, 1 - c.beta2, unbias, c.eps + c.early_eps * unbias, c.lr / (1 - c.bias1**step)
+    root = math.sqrt(1 - c.bias2**step)
+    return 1 - c.beta1, c.beta2, 1 - c.beta2, c.eps * root + c.early_eps, c.lr * root / (1 - c.bias1**step)
 
 
 @inline
 def update_adam(g: Any, moments: Any, constants: Any) -> Any:
-    rest1, beta2, rest2, unbias, eps, step_size = constants
+    rest1, beta2, rest2, eps, step_size = constants
     m, v, largest = moments
     m = m + (g - m) * rest1
     v = v * beta2 + g * rest2 * g
-    largest = where(largest > v, largest, v)
-    return m / (sqrt(largest) * unbias + eps) * step_size, (m, v, largest)
+    largest = as_floats(
+        larger(as_bits(largest), as_bits(v))
+    )  # as integers, so that an absent one costs nothing
+    return m / (sqrt(largest) + eps) * step_size, (m, v, largest)
 
 
 @inline

@@ -104,8 +104,8 @@ def decode(
     base = (tl.load(pointers, live, other=0).to(tl.uint32) << 23)[:, None]
     code = in_rows(get(values, tl.uint8, i, mask).to(tl.uint32))
     if SIGNED:
-        size = float_of(((code & 0x7F) << 20) + base)
-        x = float_of(bits_of(tl.minimum(size, (size - float_of(base)) * 2)) | ((code << 24) & 0x80000000))
+        size = (code & 0x7F) << 20
+        x = float_of(tl.where(size > 0, size + base, 0) | ((code << 24) & 0x80000000))
     else:
         x = float_of((code << 20) + base)
     return tl.reshape(x, i.shape)
@@ -124,15 +124,13 @@ def encode(
 ) -> None:
     """Masked elements hold too little to raise the scale."""
     RANGE: tl.constexpr = SIGNED_RANGE if SIGNED else UNSIGNED_RANGE
-    bits, carry = in_rows(bits_of(x)), in_rows(noise >> 12)
-    size = tl.minimum(bits & 0x7FFFFFFF, LARGEST_CODED)
-    scale = tl.maximum(tl.max(size + carry, 1) >> 23, RANGE) - RANGE
-    base = (scale << 23)[:, None]
+    rounded = in_rows((bits_of(x) + (noise >> 12)) >> 16)
+    size = tl.minimum(rounded & 0x7FFF if SIGNED else rounded, LARGEST_CODED)
+    scale = tl.maximum(tl.max(size, 1) >> 7, RANGE) - RANGE
+    base = (scale << 7)[:, None]
+    code = (tl.maximum(size, base) - base) >> 4
     if SIGNED:
-        size = bits_of(tl.maximum(float_of(size), float_of(size) * 0.5 + float_of(base)))
-        code = ((size + carry - base) >> 20) | ((bits >> 24) & 0x80)
-    else:
-        code = (tl.maximum(size + carry, base) - base) >> 20
+        code |= (rounded >> 8) & 0x80
     tl.store(at(values, tl.uint8, i, mask), tl.reshape(code, i.shape).to(tl.uint8), mask)
     pointers, live = scales_at(extra, start, i, mask)
     tl.store(pointers, scale.to(tl.uint8), live)

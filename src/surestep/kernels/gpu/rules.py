@@ -19,20 +19,20 @@ class Rule(NamedTuple):
 @triton.jit
 def prepare_adam(row: tl.tuple, step: tl.tensor) -> tl.tuple:
     lr, _, _, _, beta1, beta2, bias1, bias2, eps, early_eps = row
-    unbias = 1 / tl.sqrt(1 - tl.exp(step * tl.log(bias2)))
-    step_size = lr / (1 - tl.exp(step * tl.log(bias1)))
-    return 1 - beta1, beta2, 1 - beta2, unbias, eps + early_eps * unbias, step_size
+    root = tl.sqrt(1 - tl.exp(step * tl.log(bias2)))
+    step_size = lr * root / (1 - tl.exp(step * tl.log(bias1)))
+    return 1 - beta1, beta2, 1 - beta2, eps * root + early_eps, step_size
 
 
 @triton.jit
 def update_adam(g: tl.tensor, moments: tl.tuple, constants: tl.tuple) -> tl.tuple:
-    rest1, beta2, rest2, unbias, eps, step_size = constants
+    rest1, beta2, rest2, eps, step_size = constants
     m = moments[0] + (g - moments[0]) * rest1
     v = moments[1] * beta2 + g * rest2 * g
     largest = v
     if len(moments) == 3:
         largest = tl.where(moments[2] > v, moments[2], v)
-    return tl.div_rn(m, tl.sqrt_rn(largest) * unbias + eps) * step_size, (m, v, largest)
+    return tl.div_rn(m, tl.sqrt_rn(largest) + eps) * step_size, (m, v, largest)
 
 
 @triton.jit
@@ -51,6 +51,6 @@ def update_sgd(g: tl.tensor, moments: tl.tuple, constants: tl.tuple) -> tl.tuple
 
 
 RULES = {
-    "adam": Rule(prepare_adam, update_adam, 6),
+    "adam": Rule(prepare_adam, update_adam, 5),
     "sgd": Rule(prepare_sgd, update_sgd, 5),
 }

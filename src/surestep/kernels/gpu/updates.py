@@ -79,7 +79,7 @@ def _update(
             tl.constexpr(M[k]), new[k], row[MOMENTS + 2 * k], row[MOMENTS + 2 * k + 1], i, mask, start, noise
         )
     # Last, or the 8-bit codes would wait in registers for the division.
-    store(W, w * keep - change, row[WEIGHT], row[WEIGHT + 1], i, mask, start, noise << 16)
+    store(W, w * keep - change, row[WEIGHT], row[WEIGHT + 1], i, mask, start, noise)
 
 
 @triton.jit
