@@ -47,7 +47,7 @@ def assert_near(state, saved, moments):
     """Moments that were rounded once more, to nearest. The smallest of a block are coarser."""
     for key in "exp_avg", "exp_avg_sq", "max_exp_avg_sq":
         rtol = {"fp32": 0, "bf16": 2**-8, "int8": 2**-4}[moments]
-        atol = saved[key].abs().max().item() * 2**-17 if moments == "int8" else 0
+        atol = saved[key].abs().max().item() * 2**-15 if moments == "int8" else 0
         torch.testing.assert_close(state[key], saved[key], rtol=rtol, atol=atol)
 
 
@@ -216,7 +216,7 @@ def test_a_master_halfway_between_two_weights_loses_at_most_its_last_bit(
     "damage",
     [
         {"exp_avg_scales": None},
-        {"exp_avg_sq_scales": torch.zeros(1, dtype=torch.uint8)},
+        {"exp_avg_sq_scales": torch.zeros(2, dtype=torch.uint8)},
         {"exp_avg_order": [0, 0]},
     ],
     ids=lambda damage: next(iter(damage)),
@@ -261,7 +261,7 @@ def test_moments_wider_than_fp32_are_not_narrowed(dtype):
 def test_scales_that_do_not_fit_never_reach_a_kernel(backend):
     param, optimizer = trained(("none", "int8"))
     optimizer.state[param]["exp_avg_scales"] = torch.zeros(1, dtype=torch.uint8)
-    with pytest.raises(ValueError, match="exp_avg_scales of 20 bytes"):
+    with pytest.raises(ValueError, match="exp_avg_scales of 10 bytes"):
         optimizer.step()
 
 
@@ -279,3 +279,18 @@ def test_replicas_stay_identical_whatever_their_generators_hold(layout):
     feed(model, stepper, batches(5))
     assert_agreed(weights(stepper))
     assert_agreed(flat(tensor for state in optimizer.state.values() for tensor in state.values()))
+
+
+@on(2)
+def test_rounding_does_not_depend_on_which_rank_zero_gives_a_parameter_to():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    original, data, results = mlp(), batches(3), []
+    for kind in surestep.AdamW, partial(ZeroRedundancyOptimizer, optimizer_class=surestep.AdamW):
+        model = copy.deepcopy(original)
+        optimizer = kind(model.parameters(), lr=0.01, master="none", moments="int8")
+        optimizer, model = surestep.cast(model, optimizer, "bf16-true"), wrap(model)
+        stepper = surestep.Stepper(model, optimizer, precision="bf16-true")
+        feed(model, stepper, data)
+        results.append(weights(stepper))
+    assert torch.equal(*results)

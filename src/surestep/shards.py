@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
+import torch
 from torch import Tensor
 
 from surestep.torch_private import local_shard, shard_like
@@ -46,9 +47,8 @@ def placed_like(param: Tensor, tensor: Tensor) -> Tensor:
     return tensor
 
 
+@torch.no_grad()
 def place_gradients(params: Iterable[Tensor]) -> None:
-    if _kind() is None or not any_sharded(params := list(params)):
-        return
     for param in params:
         if param.grad is not None:
             param.grad = placed_like(param, param.grad)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -47,27 +46,25 @@ class Source(NamedTuple):
     present: list[bool]  # which parameters have a gradient; the tables' members count only those
     columns: list[Table]
     prepared: Prepared | None
+    sharded: bool
 
 
-def _parameters(optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
-    return chain.from_iterable(map(parameters, optimizers))
-
-
-@torch.no_grad()
 def gather(optimizers: Sequence[Optimizer], held: Held) -> list[Source]:
     """Find each gradient, in `held` or else in `.grad`. What one of ours refuses, it refuses here."""
     sources = []
-    shards.place_gradients(_parameters(optimizers))
     for optimizer in optimizers:
+        params = parameters(optimizer)
+        if sharded := shards.any_sharded(params):
+            shards.place_gradients(params)
         if isinstance(optimizer, Fused):
             prepared = optimizer._prepare(held)
-            columns = [table.first_column() for table, _ in prepared.tables]
-            sources.append(Source(optimizer, held, prepared.present, columns, prepared))
+            present, columns = prepared.present, [table.first_column() for table, _ in prepared.tables]
         else:
-            found = gradients_of(parameters(optimizer), held)
+            found = gradients_of(params, held)
             gradients = [shards.local(gradient) for gradient in found if gradient is not None]
+            prepared, present = None, [each is not None for each in found]
             columns = [Table(shape, [shape.pick(gradients)]) for shape in shapes(gradients)]
-            sources.append(Source(optimizer, held, [each is not None for each in found], columns, None))
+        sources.append(Source(optimizer, held, present, columns, prepared, sharded))
     return sources
 
 
@@ -118,9 +115,10 @@ def measure(sources: Sequence[Source], factor: float | Tensor, clip: Clip) -> Me
             tables.append((number, table.shape.members, backend.measure(table, factor, clip)))
             decider = backend if backend.defers else decider
     measurement = Measurement([source.present for source in sources], tables, factor, clip, decider)
-    optimizers = [source.optimizer for source in sources]
-    if shards.any_sharded(_parameters(optimizers)):
-        return _across_shards(measurement, list(_parameters(optimizers)))
+    if any(source.sharded for source in sources):
+        return _across_shards(
+            measurement, [param for each in sources for param in parameters(each.optimizer)]
+        )
     return measurement
 
 
@@ -152,11 +150,11 @@ def apply(sources: Sequence[Source], decision: Tensor, deferred: bool) -> None:
     direct = not any(s.prepared is None or step_is_watched(s.optimizer, Keeper.step) for s in sources)
     for optimizer, held, *_ in foreign:  # first, since they may still raise
         _step(optimizer, Order(decision, _finished(optimizer, held, Decision.read(decision))))
-    for optimizer, held, _, _, prepared in sources:
+    for optimizer, held, _, _, prepared, _ in sources:
         if direct and isinstance(optimizer, Fused) and prepared is not None:
             optimizer._apply(prepared, decision)
         elif isinstance(own_part(optimizer), Fused):
-            _step(optimizer, Order(decision, held))
+            _step(optimizer, Order(decision, held, optimizer))
     torch.clear_autocast_cache()
 
 

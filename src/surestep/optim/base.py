@@ -6,8 +6,6 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import chain
-from operator import itemgetter
 from typing import Any, NamedTuple, overload
 
 import torch
@@ -30,6 +28,7 @@ class Order(NamedTuple):
 
     decision: Tensor | None
     held: Held
+    whole: Optimizer | None = None  # under ZeRO, the optimizer of which this one is a partition
 
 
 class Keeper(Optimizer):
@@ -78,7 +77,10 @@ class Keeper(Optimizer):
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
-    return list(chain.from_iterable(map(itemgetter("params"), optimizer.param_groups)))
+    params: list[Tensor] = []
+    for group in optimizer.param_groups:
+        params += group["params"]
+    return params
 
 
 def laid_out_like(param: Tensor, tensor: Tensor, copy: bool = False) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from surestep import shards
 from surestep.kernels.records import WEIGHT, Decision
@@ -87,7 +88,7 @@ class Fused(Keeper):
             self.param_groups.pop()
             raise
 
-    def _prepare(self, held: Held) -> Prepared:
+    def _prepare(self, held: Held, whole: Optimizer | None = None) -> Prepared:
         """The tables of the next update. This makes missing state, and raises before anything has moved."""
         params = parameters(self)
         options = [(len(g["params"]), self._moments(g), g["master"], g["moments"]) for g in self.param_groups]
@@ -95,10 +96,11 @@ class Fused(Keeper):
             for group in self.param_groups:
                 storage.check_options(group)
             self._checked_storage = options
-        return self._plan.tables(self, params, gradients_of(params, held), options)
+        return self._plan.tables(self, params, gradients_of(params, held), options, whole or self)
 
     def _update(self, order: Order) -> None:
-        self._apply(self._prepare(order.held), _UNGUARDED if order.decision is None else order.decision)
+        decision = _UNGUARDED if order.decision is None else order.decision
+        self._apply(self._prepare(order.held, order.whole), decision)
 
     def _apply(self, prepared: Prepared, decision: Tensor) -> None:
         rows = list(map(self._row, self.param_groups))

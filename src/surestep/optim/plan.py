@@ -10,7 +10,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, compress, repeat
-from operator import is_not, itemgetter
+from operator import is_, is_not, itemgetter
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -23,6 +23,7 @@ from surestep.kernels.records import GRADIENT, PLAIN, Layout
 from surestep.kernels.table import Integers, Shape, Table, address_of, addresses, device_of, geometry
 from surestep.kernels.transfer import refuse_capture
 from surestep.names import group_names
+from surestep.optim.base import parameters
 from surestep.optim.storage import SEED, State, complete
 from surestep.shards import any_sharded, local, local_pairs
 from surestep.torch_private import tensor_guard
@@ -43,32 +44,29 @@ class _Part(NamedTuple):
 
     shape: Shape
     layout: Layout
-    keys: tuple[str | None, ...]  # of the columns after the weight's
+    keys: tuple[str | None, ...]  # of the step counts, the seeds, and the columns after the weight's
     groups: Integers
     known: Integers | None = None  # a kernel's pointers, as they were when the rows were sorted
 
-    def columns(self, states: list[State]) -> list[Iterable[Tensor] | None]:
-        """Those of the state: the step counts, the seeds, and all after the weight's."""
-        own, keys = self.shape.pick(states), ("step", SEED if self.layout.stochastic else None, *self.keys)
-        return [map(itemgetter(key), own) if key else None for key in keys]
-
-    def state(self, states: list[State]) -> Iterable[Iterable[Tensor]]:
-        return filter(None, self.columns(states))
+    def state(self, states: list[State]) -> list[Iterable[Tensor]]:
+        own = self.shape.pick(states)
+        return [map(itemgetter(key), own) for key in self.keys if key]
 
     def fingerprint(self, states: list[State]) -> list[Any]:
         """While the memory that was checked lives, the state that starts there fits a kernel."""
         if self.known is not None:
-            return [list(map(address_of, column)) for column in self.state(states)]
+            return list(map(address_of, chain(*self.state(states))))
         return [_traits(list(column)) for column in self.state(states)]
 
     def table(self, params: list[Tensor], gradients: list[Tensor], states: list[State]) -> Table:
         pick = self.shape.pick
-        if self.known is not None:  # a kernel needs no more of the state than its addresses
-            known, unread = self.known.copy(), repeat(None, len(self.keys))
+        state: list[Any] = [None] * len(self.keys)
+        if self.known is None:
+            known, state = None, [key and [each[key] for each in pick(states)] for key in self.keys]
+        else:  # a kernel needs no more of the state than its addresses
+            known = self.known.copy()
             known[:, GRADIENT] = addresses(pick(gradients))
-            return Table(self.shape, [pick(gradients), None, None, pick(params), *unread], self.groups, known)
-        step, seed, *rest = (None if column is None else list(column) for column in self.columns(states))
-        return Table(self.shape, [pick(gradients), step, seed, pick(params), *rest], self.groups)
+        return Table(self.shape, [pick(gradients), *state[:2], pick(params), *state[2:]], self.groups, known)
 
 
 class _Checked:
@@ -105,22 +103,32 @@ class Plan:
         self._checked: _Checked | None = None
 
     def tables(
-        self, optimizer: Optimizer, params: list[Tensor], found: list[Tensor | None], storage: list[Storage]
+        self,
+        optimizer: Optimizer,
+        params: list[Tensor],
+        found: list[Tensor | None],
+        storage: list[Storage],
+        whole: Optimizer,
     ) -> Prepared:
+        """`whole` is the optimizer, or the one of which it is a rank's partition. It gives the seeds."""
         refuse_capture()  # first, or the state would be made by kernels that never run
         present = list(map(is_not, found, repeat(None)))
         if not all(present):
             params, found = list(compress(params, present)), list(compress(found, present))
         gradients = cast(list[Tensor], found)
-        states = list(map(optimizer.state.__getitem__, params))
-        params, gradients = local_pairs(params, gradients)
-        now = [forced(), storage, present, _whereabouts(params)], gradients + params, states
+        states = _states(optimizer, params)
+        own, gradients = local_pairs(params, gradients)
+        now = [forced(), storage, present, _whereabouts(own)], gradients + own, states
         if self._checked is None or not self._checked.holds(*now):
             self._checked = None
-            self._checked = _Checked(self._sort(optimizer, present, params, gradients, states, storage), *now)
-        tables = [(part.table(params, gradients, states), part.layout) for part in self._checked.parts]
+            places = {id(param): place for place, param in enumerate(parameters(whole))}
+            seeds = [places[id(param)] for param in params]
+            parts = self._sort(optimizer, present, own, gradients, states, seeds, storage)
+            self._checked = _Checked(parts, *now)
+        tables = [(part.table(own, gradients, states), part.layout) for part in self._checked.parts]
         return Prepared(present, tables)
 
+    @torch.no_grad()
     def _sort(
         self,
         optimizer: Optimizer,
@@ -128,6 +136,7 @@ class Plan:
         params: list[Tensor],
         gradients: list[Tensor],
         states: list[State],
+        seeds: list[int],
         storage: list[Storage],
     ) -> list[_Part]:
         groups = np.repeat(np.arange(len(storage)), [each[0] for each in storage])[present]
@@ -139,12 +148,11 @@ class Plan:
                     "make it dense (sparse=False), or give it to SGD or torch.optim.SparseAdam"
                 )
 
-        shared, positions = overlapping(params), np.flatnonzero(present).tolist()
-        kinds = []
+        shared, kinds = overlapping(params), []
         for row, (name, param, gradient, state) in enumerate(
             zip(names, params, gradients, states, strict=True)
         ):
-            (weight, *moments), keys = complete(name, positions[row], param, state, *storage[groups[row]][1:])
+            (weight, *moments), keys = complete(name, seeds[row], param, state, *storage[groups[row]][1:])
             floats = (state[key] for key in keys if key and state[key].is_floating_point())
             backend = serving(gradient, param, *floats)  # `complete` has made the others fit
             if row in shared and backend is not REFERENCE:
@@ -154,11 +162,20 @@ class Plan:
 
         parts = []
         for (backend, layout, keys, *_), members in partition(kinds):
+            keys = "step", SEED if layout.stochastic else None, *keys
             part = _Part(Shape(backend, members, params), layout, keys, groups[members])
             if backend is not REFERENCE:
                 part = part._replace(known=part.table(params, gradients, states).pointers())
             parts.append(part)
         return parts
+
+
+def _states(optimizer: Optimizer, params: list[Tensor]) -> list[State]:
+    """Hashing a tensor is a Python call. The states are usually in the parameters' order, and need none."""
+    state = optimizer.state
+    if len(state) == len(params) and all(map(is_, state, params)):
+        return list(state.values())
+    return list(map(state.__getitem__, params))
 
 
 def _format(dtype: torch.dtype) -> str:

@@ -219,7 +219,7 @@ def counter(param: Tensor, value: Any, dtype: torch.dtype) -> Tensor:
 
 
 def complete(
-    name: str, position: int, param: Tensor, state: State, keys: tuple[str, ...], master: str, moments: str
+    name: str, seed: int, param: Tensor, state: State, keys: tuple[str, ...], master: str, moments: str
 ) -> tuple[list[str], tuple[str | None, ...]]:
     """Make what the state lacks, and let the rest follow a parameter that has moved, or options that have.
 
@@ -248,5 +248,5 @@ def complete(
         names.append(_LEAN.get(dtype, "fp32"))
         columns += key, key + SCALES if dtype in _CODES else None
     if not STOCHASTIC.isdisjoint(names):
-        state[SEED] = counter(param, state.get(SEED, position), torch.int32)
+        state[SEED] = counter(param, state.get(SEED, seed), torch.int32)
     return names, tuple(columns)
