@@ -29,6 +29,7 @@ HAS_CLI = all(map(importlib.util.find_spec, ["typer", "rich"]))
 
 # How many times faster than hand-tuned torch an H100 should be, in fp32 and with masters.
 TARGETS = {"llama": (1.3, 1.7), "gpt2": (1.8, 1.8), "resnet50": (3, 3), "lora": (4, 4)}
+EIGHT_BIT_MS = 8  # for an update of the Llama-like model with 8-bit moments
 
 
 def command_part(name):
@@ -39,6 +40,10 @@ def command_part(name):
     return importlib.import_module(f"surestep.cli.{name}")
 
 
+def tiny():
+    return [(40, 40), (40,)]
+
+
 def tests():
     files = sorted(set(ROOT.glob("tests/test_gpu*.py")) - {ROOT / "tests/test_gpu_compiled.py"})
     chosen = ["-k", "planted"] if REHEARSAL else []
@@ -47,7 +52,7 @@ def tests():
 
 def benchmark():
     cases, host = command_part("bench.cases"), command_part("bench.host")
-    cases.MODELS["tiny"] = lambda: [(40, 40), (40,)]
+    cases.MODELS["tiny"] = tiny
     for model in ["tiny"] if REHEARSAL else cases.usual_models(DEVICE):
         for dtype, target in zip(["fp32", "bf16"], TARGETS.get(model, (1, 1)), strict=True):
             ms = cases.time_case("adamw", model, dtype, DEVICE, rounds=1 if REHEARSAL else 25)["ms"]
@@ -59,6 +64,17 @@ def benchmark():
             )
     times = host.host_time(cases.RULES["adamw"], torch.float32, rounds=1 if REHEARSAL else 15)
     print("host, in microseconds:", ", ".join(f"{name} {us:.2f}" for name, us in times.items()))
+
+
+def layouts():
+    cases, bench = command_part("bench.cases"), command_part("bench.layouts")
+    cases.MODELS["tiny"] = tiny
+    model = "tiny" if REHEARSAL else "llama" if "llama" in cases.usual_models(DEVICE) else "gpt2"
+    found = bench.time_layouts("adamw", model, DEVICE, rounds=1 if REHEARSAL else 15)
+    for name, ms in found["ms"].items():
+        target = f" (target {EIGHT_BIT_MS} ms)" if model == "llama" and "int8" in name else ""
+        speed, size = found["ms"]["tuned"] / ms, found["bytes"][name]
+        print(f"{model:9}{name:12}{ms:8.2f} ms{target}  {speed:.2f}x as fast as tuned; {size:.1f} bytes each")
 
 
 def demo():
@@ -87,7 +103,7 @@ def main():
     versions = f"torch {torch.__version__}; Triton {importlib.import_module('triton').__version__}"
     print(f"{command_part('bench.cases').hardware(DEVICE)}; {versions}; {surestep.backend(DEVICE)} back end")
     failed = []
-    for part in tests, benchmark, demo:  # each runs, since a GPU may not be at hand again soon
+    for part in tests, benchmark, layouts, demo:  # each runs, since a GPU may not be at hand again soon
         start = time.monotonic()
         try:
             part()

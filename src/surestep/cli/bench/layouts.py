@@ -55,7 +55,9 @@ def time_layouts(rule: str, model: str, device: torch.device, rounds: int) -> di
     ms: dict[str, float] = {}
     contenders, sizes = {}, {}
     for name, make in makers.items():
-        _started(*tensors([(1 << 17,)], torch.bfloat16, device), make)  # loads code, and starts threads
+        _started(
+            *tensors([(min(count, 1 << 17),)], torch.bfloat16, device), make
+        )  # loads code, starts threads
         before = _in_use(device)
         contenders[name] = _started(weights, gradients, make)
         after = _in_use(device)
