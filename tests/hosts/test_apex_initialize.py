@@ -157,6 +157,12 @@ def test_a_copy_of_the_model_runs_its_own_weights(level, duplicate):
     assert_same(twin(x), expected)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_scripted_layer_is_cast_with_the_rest():
+    model = amp.initialize(nn.Sequential(torch.jit.script(nn.Linear(2, 2))), opt_level="O2")
+    assert dtypes(model[0].weight, model(torch.ones(2))) == [FP16, FP32]
+
+
 def test_data_parallels_replica_runs_its_own_layers():
     model = amp.initialize(nn.Sequential(nn.Identity()), opt_level="O1")
     replica = getattr(model, REPLICATE)()

@@ -32,6 +32,14 @@ def test_clipping_reaches_the_update_by_either_road(level, kind, through):
     assert model.w.tolist() == pytest.approx([-1.5, -2])
 
 
+@kinds
+def test_guarded_step_may_take_the_place_of_clip_and_step(kind):
+    model, optimizer = point("O2", kind, start=[0, 0], loss_scale=1024)
+    backward(model([3, 4]), optimizer)
+    assert surestep.guarded_step(optimizer, clip_norm=2.5).grad_norm == 5
+    assert model.w.tolist() == [-1.5, -2]
+
+
 @levels
 @given(st.lists(st.tuples(st.integers(-8, 8), st.integers(0, 1), st.booleans()), min_size=1, max_size=6))
 def test_backwards_add_up_whatever_their_scales_and_delays(level, passes):
@@ -256,6 +264,17 @@ def test_a_closure_runs_once_before_the_check(kind):
     assert optimizer.step(lambda: backward(model(1), optimizer) or "loss") == "loss"
     optimizer.step(closure=lambda: backward(model(INF), optimizer))
     assert model.w.item() == -1
+
+
+@kinds
+def test_hooks_and_a_later_wrapper_of_step_run_once(kind):
+    (model, optimizer), calls = point("O2", kind, loss_scale=8), []
+    step = optimizer.step
+    optimizer.step = lambda: calls.append("wrapper") or step()
+    optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
+    for _ in range(2):
+        update(model(1), optimizer)
+    assert calls == ["wrapper", "hook"] * 2 and model.w.item() == -2
 
 
 def test_an_optimizers_own_step_keeps_its_arguments_and_result():

@@ -69,12 +69,12 @@ class Driver:
         self.unchecked: LossScaler | None = None  # of gradients whose check was put off
         self._culprits: list[str] | None = None  # of an overflow since the last step
         self._pending = False  # `scale_loss` has run since the last step
-        self._inner: dict[str, Callable[[], Any]] | None = None  # set while the core is at work
+        self._old: dict[str, Callable[..., Any]] = {}
         self._outcome: Outcome | None = None
         self._skips = 0
         self._replace("step", self._step)
-        self._replace("state_dict", self._through_keeper)
-        self._replace("load_state_dict", self._through_keeper)
+        for name in "state_dict", "load_state_dict":
+            self._replace(name, partial(self._through_keeper, name))
         vars(optimizer)["_amp_stash"] = self
         drivers.add(self)
 
@@ -83,8 +83,9 @@ class Driver:
         self._stats = RunningStats()
         self._stats.watch(_own_layers(model, self.optimizer))
         own = own_part(self.optimizer)
-        if isinstance(own, Fused) and options.cast_model_type in HALF:
-            keeps = options.master_weights or getattr(own, "master_weights", False)
+        narrows = options.cast_model_type in HALF
+        self._keeps_masters = keeps = options.master_weights or getattr(own, "master_weights", not narrows)
+        if isinstance(own, Fused) and narrows:
             for group in (own.defaults, *own.param_groups, *self.optimizer.param_groups):
                 if not keeps or group.get("master") == "none":
                     group["master"] = "fp32" if keeps else "none"
@@ -122,34 +123,30 @@ class Driver:
         self._culprits = self._culprits or culprits
 
     def _replace(self, name: str, method: Callable[..., Any]) -> None:
-        old = getattr(self.optimizer, name)
+        self._old[name] = getattr(self.optimizer, name)
 
-        @wraps(old)  # with the mark that a scheduler leaves on `step`
+        @wraps(self._old[name])  # with the mark that a scheduler leaves on `step`
         def new(_: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-            if self._inner is not None:
-                return self._inner.get(name, old)(*args, **kwargs)
-            return method(name, old, *args, **kwargs)
+            return method(*args, **kwargs)
 
         setattr(self.optimizer, name, MethodType(new, self.optimizer))
 
     @contextmanager
     def _in_core(self, **calls: Callable[[], Any]) -> Iterator[Optimizer]:
-        self._inner = calls
+        """Puts the old methods back for a while, past ours and any that were wrapped around ours."""
+        current = {name: getattr(self.optimizer, name) for name in self._old}
+        vars(self.optimizer).update(self._old | calls)
         try:
             yield self.keeper()
         finally:
-            self._inner = None
+            vars(self.optimizer).update(current)
 
-    def _through_keeper(self, name: str, old: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _through_keeper(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         with self._in_core() as keeper:
-            return (
-                getattr(keeper, name)(*args, **kwargs)
-                if keeper is not self.optimizer
-                else old(*args, **kwargs)
-            )
+            return getattr(keeper, name)(*args, **kwargs)
 
     @eager
-    def _step(self, name: str, old: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.open:
             raise RuntimeError(
                 "step() was called inside amp.scale_loss, on scaled gradients; call it afterwards"
@@ -159,20 +156,15 @@ class Driver:
             closure, args = args[0], args[1:]
         with torch.enable_grad():
             results = [] if closure is None else [closure()]
-        call = partial(old, *args, **kwargs)
+        call = partial(self._old["step"], *args, **kwargs)
         with self._in_core(step=lambda: results.append(call())) as keeper:
             if self._pending:
                 self._update(keeper)
             else:  # the gradients are not amp's: a `Stepper` may be at work, which has made its own checks
                 keeper.step()
-        if (
-            isinstance(keeper, MasterWeights)
-            and self.options.cast_model_type
-            and not self.options.master_weights
-        ):
+        if isinstance(keeper, MasterWeights) and not self._keeps_masters:
             for param in parameters(keeper):  # they served only to keep the arithmetic and the state in fp32
-                if param.dtype in HALF:
-                    keeper._set_master(param, None)
+                keeper._set_master(param, None)
         return results[0] if results else None
 
     def _update(self, keeper: Optimizer) -> None:
@@ -184,7 +176,10 @@ class Driver:
         if earlier is not None:  # read one update late, so that nothing waits for a GPU
             self._count(None if earlier.applied else earlier.culprits)
         if culprits is None:
-            self._outcome = guarded_step(keeper)  # which checks again, since `.grad` may have been edited
+            if isinstance(keeper, Fused) and keeper._order.decision is not None:
+                keeper.step()  # inside the user's own `guarded_step`, which has decided how to clip
+            else:
+                self._outcome = guarded_step(keeper)  # it checks again, since `.grad` may have been edited
             self._stats.close(_APPLIED)
             return
         mark_stepped(self.optimizer)

@@ -146,5 +146,6 @@ def prepare(model: nn.Module, options: Options, outputs: torch.dtype | None) -> 
         convert(model, options.cast_model_type, options.keep_batchnorm_fp32)
     if options.cast_model_type in HALF:
         for module in model.modules():
-            module.register_state_dict_post_hook(_save_in_fp32)
+            if not isinstance(module, torch.jit.ScriptModule):  # it takes no hook, and is saved as it is
+                module.register_state_dict_post_hook(_save_in_fp32)
     Forward(model, options, outputs).attach()
