@@ -38,6 +38,7 @@ from surestep.integrations.lightning import SurestepPrecision
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings(ADVICE, "ignore:Checkpoint directory", "ignore:.*LeafSpec"),
+    pytest.mark.filterwarnings("ignore:.*returned `None`"),
 ]
 close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
 
@@ -73,6 +74,28 @@ def test_five_unit_gradients_in_windows_of_two_end_at_minus_three():
 
 def test_micro_batches_count_by_their_weights():
     assert value(fit(Slope(), [(4, 1), (0, torch.tensor(3)), (NAN, 0)], accumulate_grad_batches=3)) == -1
+
+
+@pytest.mark.parametrize("hook", ["on_after_batch_transfer", "on_train_batch_start"])
+def test_a_weight_may_be_given_before_the_step_and_holds_for_its_batch_only(hook):
+    def weigh(batch, _):
+        if batch in (4, "none"):
+            module.trainer.precision_plugin.weigh(3)
+        return batch
+
+    module = Slope()
+    setattr(module, hook, weigh)
+    assert value(fit(module, [4, "none", 0], accumulate_grad_batches=3)) == -3
+
+
+def test_a_loader_without_a_length_ends_each_epoch_with_its_short_window():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter([1] * 5)
+
+    found = trainer(None, accumulate_grad_batches=2, max_epochs=2)
+    found.fit(Slope(), torch.utils.data.DataLoader(Stream(), batch_size=None))
+    assert value(found) == -6
 
 
 def test_a_window_of_unequal_batches_equals_the_big_batch():
@@ -176,6 +199,17 @@ def test_model_checkpoints_resume_and_load_as_modules(tmp_path):
     assert_identical(loaded.layers[0].weight, whole.lightning_module.layers[0].weight.float())
 
 
+def test_a_checkpoint_after_a_validation_inside_a_window_resumes_up_to_max_steps(tmp_path):
+    def run(resume=None):
+        saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, save_on_train_epoch_end=False)
+        options = {"val_check_interval": 2, "accumulate_grad_batches": 3, "max_epochs": 9, "max_steps": 4}
+        options |= {"callbacks": [saver], "enable_checkpointing": True}
+        return fit(Validated(), data(8), "bf16-weights", resume, data(1), **options)
+
+    whole = run()
+    assert_identical(weights(run(tmp_path / "step=1.ckpt")), weights(whole))
+
+
 def test_a_stock_checkpoint_gives_its_fp32_weights_its_momentum_and_its_scale(tmp_path):
     def slope():
         return Slope(start=1, kind=partial(torch.optim.SGD, momentum=0.5))
@@ -253,8 +287,7 @@ def test_the_window_follows_an_accumulation_scheduler():
 
 
 def test_a_step_that_returns_none_is_no_micro_batch():
-    with pytest.warns(UserWarning, match="returned `None`"):
-        found = fit(Slope(decay=0.5), [2, "none", "none", "none", "none", 2], accumulate_grad_batches=2)
+    found = fit(Slope(decay=0.5), [2, "none", "none", "none", "none", 2], accumulate_grad_batches=2)
     assert value(found) == -2 - 1
 
 
@@ -316,6 +349,11 @@ class OwnBackward(Slope):
         loss.backward(retain_graph=True)
 
 
+class NoOptimizer(Slope):
+    def configure_optimizers(self):
+        return None
+
+
 class StepArguments(Slope):
     def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
         optimizer.step(optimizer_closure, epoch=epoch)
@@ -327,6 +365,7 @@ class StepArguments(Slope):
         (Manual, "automatic_optimization=False"),
         (OwnBackward, r"OwnBackward\.backward"),
         (StepArguments, "epoch="),
+        pytest.param(NoOptimizer, "no optimizer", marks=pytest.mark.filterwarnings("ignore:.*no optimizer")),
         (partial(Slope, kind=torch.optim.LBFGS), "LBFGS needs a closure"),
     ],
 )

@@ -114,6 +114,36 @@ def test_a_nan_batch_is_a_logged_skip_that_leaves_no_trace(tmp_path):
     assert history(found, "grad_norm") == history(clean, "grad_norm")
 
 
+def halving():
+    return [{"type": "ExponentialLR", "gamma": 0.5, "by_epoch": False}]
+
+
+@pytest.mark.parametrize(("window", "end"), [(1, -1 - 1 / 2), (2, -1 / 2 - 1 / 8), (3, -1 / 4 - 1 / 32)])
+def test_an_update_has_the_same_rate_whatever_was_skipped_also_after_a_resume(tmp_path, window, end):
+    batches = slopes(*(gradient for gradient in (1, INF, NAN, 1) for _ in range(window)))
+    run = partial(train, tmp_path, Slope, batches, descent(accumulative_counts=window))
+    assert value(run(param_scheduler=halving(), save_every=1)) == end
+    for at in (2 * window, 4 * window - 1):
+        assert value(run(param_scheduler=halving(), resume=tmp_path / f"iter_{at}.pth")) == end
+
+
+def test_a_skip_in_a_dict_holds_only_that_wrappers_schedulers(tmp_path):
+    class Pair(Slope):
+        def __init__(self):
+            super().__init__()
+            self.other = Point()
+
+        def train_step(self, data, optim_wrapper):
+            for name, gradient in [("point", data["gradient"]), ("other", 1)]:
+                update(getattr(self, name), optim_wrapper[name], gradient)
+            return {}
+
+    model = Pair()
+    both = OptimWrapperDict(**{name: wrapped(child)[1] for name, child in list(model.named_children())[1:]})
+    train(tmp_path, lambda: model, slopes(1, INF, 1), both, param_scheduler=halving())
+    assert (model.point.w.item(), model.other.w.item()) == (-1.5, -1.75)
+
+
 def test_endless_skipping_stops_the_run(tmp_path):
     with pytest.raises(surestep.DivergenceError, match=r"point\.w"):
         train(tmp_path, Slope, slopes(1, INF, INF, 1), descent(max_skips=2))
@@ -195,6 +225,21 @@ def test_zero_grad_drops_the_open_window():
     assert model.w.item() == -1
 
 
+def test_gradients_from_outside_the_wrapper_are_not_dropped_in_silence(caplog):
+    model, wrapper = wrapped()
+    update(model, wrapper, 1)
+    model(100).backward()
+    with pytest.raises(RuntimeError, match="no loss since its last update"):
+        wrapper.step()
+    wrapper.zero_grad()
+    update(model, wrapper, 1)
+    assert not caplog.text
+    model(100).backward()
+    update(model, wrapper, 1)
+    assert "outside the optim wrapper are discarded" in caplog.text
+    assert model.w.item() == -3
+
+
 def test_the_wrappers_of_a_dict_resume_inside_their_windows():
     def build():
         pairs = {name: wrapped(accumulative_counts=2) for name in "ab"}
@@ -245,7 +290,7 @@ def test_the_config_is_left_as_it_was():
         ({"clip_grad": {"max_norm": 1, "error_if_nonfinite": True}}, "max_skips=1"),
         ({"precision": "half"}, "bf16-weights"),
         ({"loss_scale": "static"}, "loss_scale='static'"),
-        ({"loss_scale": {"enabled": False}}, "'enabled' is unknown"),
+        ({"loss_scale": {"window": 9}}, "'window' is not an argument"),
     ],
 )
 def test_a_bad_argument_is_refused_at_once(options, message):

@@ -6,7 +6,22 @@ import pytest
 import torch
 import torch.distributed as dist
 from mmengine.model import MMDistributedDataParallel
-from mmengine_support import Net, Slope, Weigh, adamw, descent, images, slopes, train, value, warm_up, weights
+from mmengine.structures import BaseDataElement
+from mmengine_support import (
+    Accuracy,
+    Net,
+    Slope,
+    Weigh,
+    adamw,
+    descent,
+    images,
+    loader,
+    slopes,
+    train,
+    value,
+    warm_up,
+    weights,
+)
 from ranks import assert_agreed, mine, on
 from steppers import NAN, Point, assert_identical, flat
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -47,6 +62,22 @@ def test_half_gradients_are_averaged_by_weight_and_one_ranks_nan_is_everyones_sk
     gradients, weight = mine(((4, 1), 1), ((0, NAN), 3))
     batches = [batch | {"weight": weight} for batch in slopes(*gradients)]
     assert value(train(tmp_path, Slope, batches, descent(precision="bf16-true"), hooks=[Weigh()])) == -1
+
+
+@on(2)
+def test_the_ranks_may_disagree_on_the_best_checkpoint(tmp_path):
+    """The validation loss is each rank's own, and a new best one has the last checkpoint saved again."""
+
+    class Validated(Slope):
+        def val_step(self, _):
+            return [1, BaseDataElement(loss={"loss": torch.tensor(next(losses))})]
+
+    losses = iter(mine([2.0, 1.0, 1.0], [2.0, 3.0, 3.0]))  # after iterations 3, 6 and 7
+    saver = {"type": "CheckpointHook", "by_epoch": False, "interval": 4, "save_best": "val_loss"}
+    validation = {"val_dataloader": loader(slopes(0)), "val_cfg": {}, "val_evaluator": [Accuracy()]}
+    wrapper, batches = descent(accumulative_counts=7), slopes(*[mine(1, 3)] * 7)
+    found = train(tmp_path, Validated, batches, wrapper, hooks=[saver], **validation)
+    assert value(found) == pytest.approx(-2)
 
 
 @on(2)

@@ -48,6 +48,16 @@ def test_it_goes_on_as_torch_would_under_the_scheduler_of_the_old_one(kind):
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
+def test_a_group_that_is_added_to_the_old_one_is_trained():
+    first, second = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    old = torch.optim.SGD([first], lr=0.5)
+    ours = fused(old)
+    old.add_param_group({"params": [second]})
+    (first + 2 * second).backward()
+    ours.step()
+    assert (first.item(), second.item()) == (-0.5, -1)
+
+
 def test_an_optimizer_with_anything_of_the_users_stays():
     class Mine(torch.optim.SGD):
         pass

@@ -31,6 +31,7 @@ def fused(optimizer: Optimizer) -> Optimizer:
         return optimizer
     ours = kind([{"params": group["params"]} for group in optimizer.param_groups])  # type: ignore[call-arg]
     ours.defaults.update(optimizer.defaults)
+    optimizer.defaults = ours.defaults  # for a group that is added to the old one
 
     def take(_: object = None) -> None:
         ours.load_state_dict(optimizer.state_dict())

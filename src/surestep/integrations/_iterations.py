@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from surestep import stages
 from surestep.errors import DivergenceError, log
+from surestep.integrations._inside import set_clip
 from surestep.integrations._state import Carrier
 from surestep.kernels.records import Clip
 from surestep.report import Report
@@ -60,7 +61,7 @@ class Iterations:
         self.carrier.extra[DONE] = iteration + 1
         if not last:
             return None
-        self.stepper._clip = clipping(grad_clip)  # other hooks may change it during a run
+        set_clip(self.stepper, clipping(grad_clip))  # other hooks may change it during a run
         report = self.stepper.flush()
         if report and grad_clip and grad_clip.get("error_if_nonfinite") and report.culprits:
             raise DivergenceError(

@@ -14,14 +14,13 @@ from mmcv import runner as stock
 
 from surestep.errors import count, positive
 from surestep.integrations._fused import fused
+from surestep.integrations._grad_scaler import load_scale, rule_for, scale_state
 from surestep.integrations._iterations import DONE, GradClip, Iterations, clipping
 from surestep.integrations.apex._driver import Driver, driver_of, stepper_arguments
 from surestep.loss_scale import DynamicLossScale, LossScale
 from surestep.stepper import Stepper
 
 __all__ = ["ApexOptimizerHook", "GradientCumulativeFp16OptimizerHook", "GradientCumulativeOptimizerHook"]
-
-_RULE = "growth_factor", "backoff_factor", "growth_interval"
 
 
 @stock.HOOKS.register_module(force=True)
@@ -126,9 +125,8 @@ class GradientCumulativeFp16OptimizerHook(
         stock.wrap_fp16_model(runner.model)
         runner.optimizer = fused(runner.optimizer)
         stepper = Stepper(runner.model, runner.optimizer, loss_scale=self._loss_scale)
-        # Our own state, if the checkpoint has any, is loaded over this. Without CUDA, mmcv saves `{}`.
-        if saved := (runner.meta or {}).get("fp16", {}).get("loss_scaler"):
-            stepper._scaler.load(_scaler_state(saved))
+        # Our own state, if the checkpoint has any, is loaded over this.
+        load_scale(stepper, _upgraded((runner.meta or {}).get("fp16", {}).get("loss_scaler")))
         return stepper
 
     def after_train_iter(self, runner: Any) -> None:
@@ -136,13 +134,7 @@ class GradientCumulativeFp16OptimizerHook(
         if runner.meta is None:
             runner.meta = {}
         if "fp16" not in runner.meta or not self._iterations.carrier.micro_batches:
-            scaler = self.stepper._scaler
-            state, rule = scaler.state(), scaler.rule or DynamicLossScale()
-            runner.meta.setdefault("fp16", {})["loss_scaler"] = {
-                "scale": state["scale"],
-                **{key: getattr(rule, key) for key in _RULE},
-                "_growth_tracker": state["streak"],
-            }
+            runner.meta.setdefault("fp16", {})["loss_scaler"] = scale_state(self.stepper)
 
 
 @stock.HOOKS.register_module(force=True)
@@ -189,25 +181,14 @@ class ApexOptimizerHook(GradientCumulativeOptimizerHook):
 def _loss_scale(given: float | str | Mapping[str, Any]) -> LossScale:
     if given == "dynamic":
         return DynamicLossScale()
-    if not isinstance(given, Mapping):
-        return positive("loss_scale", given, 'or else "dynamic", or a dict of GradScaler\'s arguments')
-    if unknown := given.keys() - {"init_scale", *_RULE, "enabled"}:
-        raise ValueError(
-            f"loss_scale: {min(unknown)!r} is not an argument of GradScaler; it takes init_scale, "
-            f"{', '.join(_RULE)} and enabled"
-        )
-    options = {**given}
-    if not options.pop("enabled", True):
-        return None
-    start = positive("init_scale", options.get("init_scale", DynamicLossScale.init_scale))
-    return DynamicLossScale(**options, max_scale=max(start, DynamicLossScale.max_scale))
+    if isinstance(given, Mapping):
+        return rule_for(given)
+    return positive("loss_scale", given, 'or else "dynamic", or a dict of GradScaler\'s arguments')
 
 
-def _scaler_state(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """From the state of torch's `GradScaler`, or of the `LossScaler` that mmcv used before torch 1.6."""
-    if "cur_scale" in saved:
-        clean = saved["cur_iter"] - saved["last_overflow_iter"] - 1
-        scale, streak = saved["cur_scale"], clean % saved["scale_window"]
-    else:
-        scale, streak = saved["scale"], saved["_growth_tracker"]
-    return {"scale": scale, "dynamic": True, "streak": streak, "overflows": 0}
+def _upgraded(saved: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """The state of the `LossScaler` that mmcv used before torch 1.6, as that of a `GradScaler`."""
+    if not saved or "cur_scale" not in saved:
+        return saved
+    clean = saved["cur_iter"] - saved["last_overflow_iter"] - 1
+    return {"scale": saved["cur_scale"], "_growth_tracker": clean % saved["scale_window"]}

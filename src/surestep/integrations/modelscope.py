@@ -72,9 +72,8 @@ class ApexOptimizerProcessor(OptimizerProcessor):
             iterations.carrier.share()
 
     def _started(self, trainer: Any) -> Iterations:
-        if (
-            self._iterations is None
-        ):  # no sooner, since `DDPHook` wraps the model after `initialize_optimizer`
+        """No sooner, since `DDPHook` wraps the model after `initialize_optimizer`."""
+        if self._iterations is None:
             stepper = Stepper(trainer.model, trainer.optimizer, **stepper_arguments(trainer.optimizer))
             self._iterations = Iterations(stepper, trainer.optimizer)
         return self._iterations

@@ -19,8 +19,9 @@ from torch.optim import Optimizer
 from surestep.distributed import is_partitioned
 from surestep.errors import count, log
 from surestep.integrations._fused import fused
+from surestep.integrations._grad_scaler import load_scale
+from surestep.integrations._inside import in_grad, put_back, settle
 from surestep.integrations._state import KEY, Carrier
-from surestep.integrations.lightning.gradients import in_grad, put_back
 from surestep.integrations.lightning.schedulers import StepSchedulers
 from surestep.kernels.records import HALF
 from surestep.loss_scale import LossScale, Scaler
@@ -61,8 +62,9 @@ class SurestepPrecision(Precision):
         self.precision = _THEIRS.get(self._name, self._name)
         self.report: Report | None = None
         self._carrier: Carrier | None = None
+        self._module: nn.Module | None = None  # the one that the stepper has cast
         self._inputs = Precision()  # the stock plugin whose way with a batch we follow
-        self._weight: float | Tensor = 1.0
+        self._weights: dict[int, float | Tensor] = {}  # by the number of its batch; one at most
         self._starting = False  # a run has begun, and has not trained yet
 
     @property
@@ -73,8 +75,8 @@ class SurestepPrecision(Precision):
         return self._carrier.stepper
 
     def weigh(self, weight: float | Tensor) -> None:
-        """In `training_step`: say how many samples or tokens its mean loss covers. The default is 1."""
-        self._weight = weight
+        """Say how many samples or tokens the mean loss of this training batch covers. The default is 1."""
+        self._weights = {self._batch_number(): weight}
 
     def convert_module(self, module: LightningModule) -> LightningModule:
         """Casts nothing: there is no optimizer yet to keep the masters."""
@@ -118,7 +120,7 @@ class SurestepPrecision(Precision):
         if (left := self._carrier.micro_batches) and loop.epoch_loop.batch_idx % stepper.accumulate == 0:
             log.warning("%d micro-batches are dropped: the Trainer left their window without a step", left)
             stepper.discard()  # as its zero_grad() is about to
-        self._weight, self.report, self._starting = 1.0, None, False
+        self.report, self._starting = None, False
         self._schedulers.take_over()
         with stepper.forward(last=not loop._should_accumulate()):
             yield
@@ -130,7 +132,8 @@ class SurestepPrecision(Precision):
                 "call trainer.strategy.setup_precision_plugin() after replacing it"
             )
         divisor = self._trainer.accumulate_grad_batches  # Lightning has divided by it, in a short window too
-        self.stepper.backward(tensor if divisor == 1 else tensor * divisor, self._weight, **kwargs)
+        weight = self._weights.pop(self._batch_number(), 1.0)
+        self.stepper.backward(tensor if divisor == 1 else tensor * divisor, weight, **kwargs)
 
     def optimizer_step(
         self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
@@ -154,25 +157,28 @@ class SurestepPrecision(Precision):
         masters = {key: {MASTER: entry[MASTER]} for key, entry in here.items() if MASTER in entry}
         state = saved["state"] | {key: entry | saved["state"].get(key, {}) for key, entry in masters.items()}
         checkpoint["optimizer_states"] = [saved | {"state": state}]
-        if scaler := checkpoint.get("MixedPrecision"):
-            scale = {"scale": scaler["scale"], "streak": scaler["_growth_tracker"]}
-            self.stepper._scaler.load(scale | {"dynamic": True, "overflows": 0})
+        load_scale(self.stepper, checkpoint.get("MixedPrecision"))
 
     def teardown(self) -> None:
         if self._carrier is not None:
-            self.stepper._progress.settle()
+            settle(self.stepper)
+
+    def _batch_number(self) -> int:
+        """It holds from before a batch is moved to the device until after `on_train_batch_end`."""
+        return self._trainer.fit_loop.epoch_loop.batch_progress.total.completed
 
     def _build(self, model: nn.Module, optimizer: Optimizer) -> nn.Module:
         """Cast the module and build its stepper. Returns the model that the strategy is to run."""
         trainer, module, strategy = self._trainer, self._trainer.lightning_module, self._trainer.strategy
+        if not optimizer.param_groups:
+            raise ValueError("configure_optimizers: it gave no optimizer, so use a stock precision plugin")
         if is_partitioned(*optimizer_list([optimizer])):
             raise ValueError(
                 "SurestepPrecision cannot checkpoint a ZeroRedundancyOptimizer; use the optimizer inside it"
             )
         if (ours := fused(optimizer)) is not optimizer:
-            vars(ours)["optimizer"] = (
-                optimizer  # or LearningRateMonitor would count the scheduler's as another
-            )
+            # Or LearningRateMonitor would count the scheduler's optimizer as another.
+            vars(ours)["optimizer"] = optimizer
         dtypes = [param.dtype for param in module.parameters()]
         optimizer = cast(module, ours, self._name, self._keep_fp32)
         if isinstance(strategy, DDPStrategy) and dtypes != [param.dtype for param in module.parameters()]:
@@ -198,7 +204,7 @@ class SurestepPrecision(Precision):
         watchers = [module, *trainer.callbacks]
         if self._clips_itself or any(is_overridden("on_before_optimizer_step", each) for each in watchers):
             stepper.register_gradient_hook(self._run_hooks)  # only then: it costs a pass, and a GPU a wait
-        self._carrier = Carrier(stepper, optimizer)
+        self._carrier, self._module = Carrier(stepper, optimizer), module
         # Where an optimizer has this, the Trainer calls it on every rank before it saves from rank 0.
         vars(optimizer)["consolidate_state_dict"] = self._before_save
         return model
@@ -210,7 +216,7 @@ class SurestepPrecision(Precision):
         stepper, module = self.stepper, self._trainer.lightning_module
         stepper.discard()
         del vars(stepper.optimizers[0])["consolidate_state_dict"]
-        if self._dtypes.trainable in HALF and module in stepper._model.modules():
+        if self._dtypes.trainable in HALF and module is self._module:
             cast(module, stepper.optimizers, "fp32")
         self._carrier = None
 

@@ -7,13 +7,15 @@ require("mmengine", extra="mmengine")
 from mmengine.registry import HOOKS, OPTIM_WRAPPERS, OPTIMIZERS  # noqa: E402
 
 from surestep.integrations.mmengine.constructor import YOLOv5OptimizerConstructor, register  # noqa: E402
-from surestep.integrations.mmengine.wrapper import CheckpointHook, SurestepOptimWrapper  # noqa: E402
+from surestep.integrations.mmengine.hooks import CheckpointHook, ParamSchedulerHook  # noqa: E402
+from surestep.integrations.mmengine.wrapper import SurestepOptimWrapper  # noqa: E402
 from surestep.optim import SGD as SurestepSGD  # noqa: E402
 from surestep.optim import Adam as SurestepAdam  # noqa: E402
 from surestep.optim import AdamW as SurestepAdamW  # noqa: E402
 
 __all__ = [
     "CheckpointHook",
+    "ParamSchedulerHook",
     "SurestepAdam",
     "SurestepAdamW",
     "SurestepOptimWrapper",
@@ -25,4 +27,5 @@ for _optimizer in (SurestepAdamW, SurestepAdam, SurestepSGD):
     OPTIMIZERS.register_module(f"Surestep{_optimizer.__name__}", force=True, module=_optimizer)
 OPTIM_WRAPPERS.register_module(force=True, module=SurestepOptimWrapper)
 HOOKS.register_module(force=True, module=CheckpointHook)
+HOOKS.register_module(force=True, module=ParamSchedulerHook)
 register()

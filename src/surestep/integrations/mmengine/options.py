@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any
 
 from surestep import stages
+from surestep.integrations._grad_scaler import rule_for
 from surestep.loss_scale import DynamicLossScale, LossScale, Scaler
 
 # For each type of `clip_grad`: its keys with the stepper's names for them, the needed one first.
@@ -39,10 +39,7 @@ def clipping(clip_grad: Mapping[str, Any] | None) -> dict[str, Any]:
 def loss_scale(given: Any) -> LossScale:
     """A stepper's forms, and `AmpOptimWrapper`'s: "dynamic", or a dict of `GradScaler`'s arguments."""
     if isinstance(given, Mapping):
-        known = [field.name for field in fields(DynamicLossScale)]
-        if unknown := sorted(given.keys() - known):
-            raise ValueError(f"loss_scale: {unknown[0]!r} is unknown; it takes {', '.join(known)}")
-        return DynamicLossScale(**given)
+        return rule_for(given)
     scale: LossScale = DynamicLossScale() if given == "dynamic" else given
     Scaler(scale, fp16=False)  # raises now, and not when training starts
     return scale

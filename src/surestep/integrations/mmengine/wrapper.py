@@ -8,17 +8,17 @@ from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
-from mmengine import hooks
 from mmengine.dist import get_world_size
 from mmengine.logging import print_log
 from mmengine.model import MMSeparateDistributedDataParallel
-from mmengine.optim import OptimWrapper, OptimWrapperDict
+from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surestep.distributed import is_partitioned
-from surestep.errors import count
+from surestep.errors import count, log_once
 from surestep.integrations._fused import fused
+from surestep.integrations._grad_scaler import load_scale
 from surestep.integrations._state import Carrier
 from surestep.integrations.mmengine import options
 from surestep.integrations.mmengine.casting import cast_wrapped
@@ -68,6 +68,7 @@ class SurestepOptimWrapper(OptimWrapper):
         self._grad_scaler: dict[str, Any] = {}  # of an `AmpOptimWrapper`'s checkpoint, until it can be taken
         self._weight: float | Tensor = 1.0
         self._announced = False  # by `scale_loss`, as one of the micro-batches that are averaged
+        self._skipped = False  # the last update, so that the schedulers wait
 
     @property
     def stepper(self) -> Stepper:
@@ -107,6 +108,11 @@ class SurestepOptimWrapper(OptimWrapper):
                 "backward: the stock wrapper would add this loss to the last one, but a window is averaged; "
                 "add several losses up first, and pass each micro-batch's through scale_loss()"
             )
+        if not carrier.micro_batches and any(p.grad is not None for p in parameters(self.optimizer)):
+            log_once(
+                "gradients from a backward pass outside the optim wrapper are discarded, where the stock "
+                "one adds them; add that loss to the one for update_params(), or call zero_grad() first"
+            )
         carrier.stepper.backward(loss, weight, **kwargs)
         self._inner_count += 1
 
@@ -117,24 +123,30 @@ class SurestepOptimWrapper(OptimWrapper):
             )
         self.report = report = self.stepper.flush()
         if report is None:
-            return
+            raise RuntimeError(
+                "step: this optim wrapper has had no loss since its last update, and does not use gradients "
+                "from elsewhere; call its update_params(loss), or its backward(loss) in place of the loss's"
+            )
         # The runner reads every loss anyway, so reading the report adds no wait to an iteration.
-        if not report.applied:
+        self._skipped = not report.applied
+        if self._skipped:
             print_log(str(report), "current", logging.WARNING)
         elif self._options.get("clip_norm") is not None:
             self.message_hub.update_scalar("train/grad_norm", report.grad_norm)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the open window. After an update there is none, and every gradient is None already."""
+        """Drop the open window, or else whatever another backward pass has left in `.grad`."""
         if not set_to_none:
             raise ValueError("set_to_none=False: the stepper owns .grad, and leaves None there; leave it out")
         if self._carrier is not None and self._carrier.micro_batches:
             self.stepper.discard()
+        else:
+            self.optimizer.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
         """The stock layout, with the masters, the loss scale and the open window in the first group."""
         if self._carrier is not None:
-            self._carrier.extra = {"count": self._inner_count}
+            self._carrier.extra = {"count": self._inner_count, "skipped": self._skipped}
         return dict(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -166,9 +178,8 @@ class SurestepOptimWrapper(OptimWrapper):
     def _catch_up(self, carrier: Carrier) -> None:
         """With what was loaded. Under an `OptimWrapperDict`, nobody else tells a wrapper its count."""
         self._inner_count = carrier.extra.get("count", self._inner_count)
-        if saved := self._grad_scaler:
-            scale = {"scale": saved["scale"], "streak": saved["_growth_tracker"]}
-            carrier.stepper._scaler.load(scale | {"dynamic": True, "overflows": 0})
+        self._skipped = carrier.extra.get("skipped", False)
+        load_scale(carrier.stepper, self._grad_scaler)
         self._grad_scaler = {}
 
     def _stand_in(self) -> nn.Module:
@@ -179,14 +190,3 @@ class SurestepOptimWrapper(OptimWrapper):
                 "pass in optim_context(model)"
             )
         return nn.ParameterList(parameters(self.optimizer))
-
-
-class CheckpointHook(hooks.CheckpointHook):
-    """The stock hook. Only rank 0 saves, so the ranks first share the open window of any wrapper of ours."""
-
-    def _save_checkpoint_with_step(self, runner: Any, step: int, meta: dict[str, Any]) -> None:
-        held = runner.optim_wrapper
-        for wrapper in held.values() if isinstance(held, OptimWrapperDict) else [held]:
-            if self.save_optimizer and isinstance(wrapper, SurestepOptimWrapper) and wrapper._carrier:
-                wrapper._carrier.share()
-        super()._save_checkpoint_with_step(runner, step, meta)

@@ -1,4 +1,4 @@
-"""Where Lightning reaches into `.grad`, which is the stepper's."""
+"""What hosts need of a stepper beyond its public members. Its state is the matter of `_state`."""
 
 from __future__ import annotations
 
@@ -7,11 +7,27 @@ from contextlib import contextmanager
 
 import torch
 
+from surestep.kernels.records import Clip
+from surestep.loss_scale import Scaler
 from surestep.stepper import Stepper
 
 
+def scaler_of(stepper: Stepper) -> Scaler:
+    return stepper._scaler
+
+
+def set_clip(stepper: Stepper, clip: Clip) -> None:
+    """For a host that reads its limit anew at each update."""
+    stepper._clip = clip
+
+
+def settle(stepper: Stepper) -> None:
+    """Wait for the last update, so that a skip on a GPU is logged and its schedulers go back."""
+    stepper._progress.settle()
+
+
 def put_back(stepper: Stepper) -> None:
-    """Undo the `zero_grad()` with which the Trainer begins a run, after it has loaded an open window."""
+    """Undo the `zero_grad()` with which Lightning begins a run, after it has loaded an open window."""
     window = stepper._window
     for param, gradient in zip(window.params, window._seen, strict=False):
         if param.grad is None:
