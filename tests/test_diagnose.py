@@ -408,8 +408,6 @@ def test_bad_arguments_are_refused():
         diagnose(stepper, batch, model.loss)
     with pytest.raises(ValueError, match=r"loss: got a torch.float32 tensor of shape \(3, 2\)"):
         diagnose(stepper, model, batch)
-    with pytest.raises(RuntimeError, match="loss_fn: it steps the stepper"):
-        diagnose(stepper, lambda x: stepper.step(model.loss(x)), batch)
 
 
 def test_an_overflow_from_the_scale_does_not_hide_a_fault_that_no_scale_cures():

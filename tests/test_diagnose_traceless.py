@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from steppers import PRECISIONS, as_input, assert_identical, descend, snapshot
+from steppers import PRECISIONS, as_input, assert_identical, descend, point, snapshot, value
 from torch import nn
 
 import surestep
@@ -149,3 +149,17 @@ def test_each_pass_frees_its_graph_before_the_next_without_the_garbage_collector
     finally:
         gc.enable()
     assert len(activations) > 2 and all(each() is None for each in activations)
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_a_loss_function_that_steps_any_stepper_is_refused_before_a_weight_moves(own):
+    (model, first), (critic, second) = point(), point()
+
+    def loss_fn(slope):
+        first.step(model(slope)) if own else second.step(critic(slope))
+        return model(slope)
+
+    with pytest.raises(RuntimeError, match="it steps a stepper"):
+        diagnose(first, loss_fn, 1)
+    assert (value(first), value(second)) == (0, 0)
+    assert first.step(model(1)).applied and second.step(critic(1)).applied

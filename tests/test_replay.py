@@ -111,6 +111,41 @@ def test_a_gradient_that_no_scale_cures_is_one_skip_and_lowers_the_scale_once(ba
     assert (applied.loss_scale, applied.updates, value(stepper)) == (32, 1, -1)
 
 
+def test_one_outlier_does_not_starve_the_windows_after_it(backend):
+    model, stepper = point(precision="fp16-true", loss_scale=DynamicLossScale(2.0**15))
+    _, outlier, faint = stepper.run([1, 2.0**18, 2.0**-26], model)
+    assert (outlier.applied, outlier.loss_scale) == (True, 2**-3)
+    assert (faint.loss_scale, faint.grad_norm) == (2**14, 2**-26)
+
+
+def test_two_overflows_in_a_row_lower_the_scale_for_good(backend):
+    model, stepper = point(precision="fp16-true", loss_scale=DynamicLossScale(2.0**15))
+    assert [report.replays for report in stepper.run([1, 64, 64, 64], model)] == [0, 6, 5, 0]
+
+
+class Table(nn.Module):
+    """A cache that grows, as those of rotary embeddings do."""
+
+    def __init__(self):
+        super().__init__()
+        self.point, self.length = Point(), 1
+        self.register_buffer("positions", torch.arange(1), persistent=False)
+
+    def forward(self, length):
+        if length > self.length:
+            self.length = length
+            self.register_buffer("positions", torch.arange(length), persistent=False)
+        if not hasattr(self, "gain"):
+            self.register_buffer("gain", torch.zeros(()))
+        return self.point((self.gain.add_(1) * self.positions[:length].sum()).item())
+
+
+def test_a_buffer_and_the_attribute_that_describes_it_go_back_together():
+    stepper = descend(model := Table(), precision="fp16-true")
+    (report,) = stepper.run([4], model)
+    assert report.replays and value(stepper, "point.w") == -6
+
+
 @pytest.mark.parametrize("loss_scale, loss", [(DynamicLossScale(), NAN), (8.0, 1.0), (None, 1.0)])
 def test_nothing_is_replayed_where_no_lower_scale_could_help(backend, loss_scale, loss):
     model, stepper = point(loss_scale=loss_scale)
@@ -162,6 +197,15 @@ class Record:
     x: torch.Tensor
 
 
+class Custom:
+    def __init__(self, x):
+        self.x, self.same, self.itself = x, x, self
+
+    def doubled(self):
+        self.x = self.x * 2
+        return self.itself.x.item()
+
+
 def doubled(x):
     x *= 2
     return x.item()
@@ -176,6 +220,8 @@ def doubled(x):
         (lambda x: UserDict(x=[x]), lambda batch: doubled(batch.pop("x").pop())),
         (lambda x: Pair(x, "text"), lambda batch: doubled(batch.x)),
         (Record, lambda batch: doubled(batch.x)),
+        (Custom, Custom.doubled),
+        (Custom, lambda batch: doubled(batch.x) and batch.same.item()),
     ],
 )
 def test_a_loss_function_may_consume_and_edit_its_batch(wrap, unwrap):
@@ -186,12 +232,35 @@ def test_a_loss_function_may_consume_and_edit_its_batch(wrap, unwrap):
     assert value(stepper) == -18
 
 
-def test_a_loader_may_refill_one_tensor():
-    model, stepper = point(precision="fp16-true", accumulate=2)
+def refilled(slopes, unseen=False):
     slot = torch.zeros(())
-    reports = list(stepper.run((slot.fill_(slope) for slope in (2, 6, 64, 32)), lambda x: model(x.item())))
+    for slope in slopes:
+        (slot.numpy().fill if unseen else slot.fill_)(slope)
+        yield slot
+
+
+@pytest.mark.parametrize("unseen", [False, True])
+def test_a_loader_may_refill_one_tensor(unseen):
+    model, stepper = point(precision="fp16-true", accumulate=2)
+    reports = list(stepper.run(refilled([2, 6, 64, 32], unseen), lambda x: model(x.item())))
     assert all(report.replays for report in reports)
     assert value(stepper) == -52
+
+
+@on(2)
+def test_a_loader_may_refill_one_tensor_though_the_ranks_read_ahead():
+    model = DistributedDataParallel(Point())
+    stepper = descend(model, accumulate=2)
+    reports = stepper.run(refilled([2, 6, 64, 32]), lambda x: model(x.item()))
+    assert [report.grad_norm for report in reports] == [4, 48]
+
+
+@on(2)
+def test_a_rank_that_has_run_out_repeats_a_batch_that_its_loss_function_consumes():
+    model = DistributedDataParallel(Point())
+    data = [{"slope": slope} for slope in mine([1], [3, 5, 7])]
+    reports = descend(model).run(data, lambda batch: model(batch.pop("slope")))
+    assert [report.grad_norm for report in reports] == [2, 5, 7]
 
 
 def test_a_batch_that_cannot_be_run_again_is_a_skip_that_says_why(caplog):

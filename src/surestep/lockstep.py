@@ -12,6 +12,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from surestep.distributed import Ranks
+from surestep.errors import log_once
+from surestep.rewind import Kept, rebuilt
 
 Batch = TypeVar("Batch")
 
@@ -39,6 +41,7 @@ class _Lockstep(Generic[Batch]):
         self._promised = _length(batches)  # and not yet drawn
         self._ahead: deque[Batch] = deque()
         self._spare: list[Batch] = []
+        self._refills: bool | None = None  # whether the source writes each batch over an earlier one
 
     def turns(self, room: Callable[[], int]) -> Iterator[tuple[Batch, Turn]]:
         sure, more = 0, True  # turns that are known to come, and whether others might follow
@@ -48,15 +51,27 @@ class _Lockstep(Generic[Batch]):
                 continue
             self._draw(1)
             filler = not self._ahead
-            self._spare = self._spare if filler else [self._ahead.popleft()]
+            batch = self._spare[0] if filler else self._ahead.popleft()
+            self._spare = [rebuilt(batch)]  # the loss function may take it apart
             sure -= 1
-            yield self._spare[0], Turn(not (sure or more), filler)
+            yield batch, Turn(not (sure or more), filler)
 
     def _draw(self, count: int) -> None:
-        drawn = list(islice(self._source, max(count - len(self._ahead), 0)))
+        source = islice(self._source, max(count - len(self._ahead), 0))
+        drawn = self._apart(source) if count > 1 else list(source)
         self._ahead.extend(drawn)
         if self._promised is not None:
             self._promised -= len(drawn)
+
+    def _apart(self, source: Iterator[Batch]) -> list[Batch]:
+        """Batches that outlast the next. Their tensors are copied until that has proved needless."""
+        kept = [Kept(batch, deep=self._refills is not False) for batch in source]
+        if len(kept) > 1 and not self._refills:
+            edited = any(each.edited for each in kept)
+            if edited and self._refills is False:
+                log_once("batches: one was overwritten before its turn; yield a new tensor for each batch")
+            self._refills = edited
+        return [each.contents for each in kept]
 
     def _agree(self, room: int) -> tuple[int, bool]:
         """One collective: for the whole run if the lengths are known, or else for a window."""

@@ -78,7 +78,7 @@ class Loop(Generic[Batch]):
     def _update(self) -> Report:
         """End the window. If it overflows, run it again at ever lower scales."""
         stepper, scaler = self._stepper, self._scaler
-        scale, replays = scaler.scale, 0
+        scale, streak, replays = scaler.scale, scaler.streak, 0
         if report := stepper._update(replays, self._wants_replay):
             return report
         after_one_skip = scaler.state()
@@ -91,7 +91,10 @@ class Loop(Generic[Batch]):
                 report = stepper._update(replays, self._wants_replay)
             return report
         finally:
-            if not (report and report.applied):  # the scale was not to blame, and the floor would starve fp16
+            # A scale falls at once and climbs slowly. One window that is an outlier, or that no scale cures,
+            # must not leave the next thousands to underflow.
+            outlier = bool(streak) and float(scale) < after_one_skip["scale"]
+            if outlier or not (report and report.applied):
                 scaler.load(after_one_skip)
 
     def _replay(self) -> None:

@@ -18,6 +18,7 @@ from surestep.checkpoint.state import Parts, gather, restore
 from surestep.engines import engine_for
 from surestep.errors import count
 from surestep.hooks import GradientHook, GradientHooks
+from surestep.insight.tracing.sandbox import refuse_in_diagnosis
 from surestep.kernels.records import Decision
 from surestep.kernels.transfer import refuse_capture
 from surestep.lockstep import Batch
@@ -148,6 +149,7 @@ class Stepper:
 
         Weight 0 drops it, even if its loss is NaN. `options` go to `torch.autograd.backward`.
         """
+        self._refuse_reentry()
         check_loss(loss)
         if unknown := options.keys() - {"inputs", "retain_graph", "create_graph"}:
             raise ValueError(f"{min(unknown)}=: not an option of backward; it takes inputs and retain_graph")
@@ -305,6 +307,7 @@ class Stepper:
         self._stats.watch(self._model)
 
     def _refuse_reentry(self) -> None:
+        refuse_in_diagnosis()
         if self._updating:
             raise RuntimeError(
                 "the stepper was called from inside one of its own hooks; call it from the loop"

@@ -149,7 +149,8 @@ def _story(evidence: Evidence, origin: Origin, cause: str) -> tuple[str, str]:
             return why, "compute this in fp32, as half may round an input or an epsilon away; or clamp it"
         return why, "keep the input away from that point: clamp it, or add an epsilon before the operation"
 
-    what = "the loss scale" if site.phase == "backward" and site.line is None else operation
+    what = "a value that is cast" if operation in ("to_copy", "ToCopyBackward0") else operation
+    what = "the loss scale" if site.phase == "backward" and site.line is None else what
     why = f"{what} overflows {dtype}, whose largest value is {torch.finfo(origin.dtype).max:.5g}"
     if origin.peak is not None and origin.peak > torch.finfo(origin.dtype).max:
         why = f"{what} reaches {origin.peak:.5g}, and {dtype} ends at {torch.finfo(origin.dtype).max:.5g}"

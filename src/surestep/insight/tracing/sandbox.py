@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
@@ -32,6 +33,8 @@ from surestep.torch_private import (
 
 if TYPE_CHECKING:
     from surestep.stepper import Stepper
+
+_diagnosing = ContextVar("diagnosing", default=False)
 
 
 @contextmanager
@@ -74,12 +77,20 @@ def lent(stepper: Stepper, scale: float) -> Iterator[None]:
     """A loss function may use the stepper's `forward` and `grad`, which must not touch its window."""
     with _restored(vars(stepper)), _restored(vars(stepper._window)), _restored(vars(stepper._scaler)):
         stepper._scaler.scale = stepper._scaler.scale.new_tensor(scale)
-        vars(stepper).update(forward=lambda last=False: ExitStack(), backward=_refuse, flush=_refuse)
-        yield
+        vars(stepper).update(forward=lambda last=False: ExitStack())
+        token = _diagnosing.set(True)
+        try:
+            yield
+        finally:
+            _diagnosing.reset(token)
 
 
-def _refuse(*args: Any, **kwargs: Any) -> None:
-    raise RuntimeError("loss_fn: it steps the stepper, but a diagnosis changes nothing; return the loss")
+def refuse_in_diagnosis() -> None:
+    """For every stepper, such as the other one of a GAN: no sandbox can take an update back."""
+    if _diagnosing.get():
+        raise RuntimeError(
+            "loss_fn: it steps a stepper, but a diagnosis changes nothing; only return the loss"
+        )
 
 
 @contextmanager
