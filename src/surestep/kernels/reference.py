@@ -128,8 +128,7 @@ def _update(
             torch._foreach_copy_(pick(column), updated)
         elif name != "fp32":
             for x, stored, extra, noise in zip(updated, pick(column), extras(column), noises, strict=True):
-                # The moments share the top bits of the noise, and the weight takes the others.
-                store(name, x, stored, extra, noise if noise is None or column != WEIGHT else noise << 16)
+                store(name, x, stored, extra, noise)
 
 
 class Reference:
