@@ -106,7 +106,8 @@ class Trainer(transformers.Trainer):
         if engine := _ENGINES.get(self.accelerator.distributed_type.name):  # chosen by the launcher
             raise _refusal(engine, "it makes the update itself")
         # On this one accelerator, so that a subclass's own `training_step` comes here too.
-        vars(self.accelerator).update(backward=self._backward, prepare_optimizer=self._prepare_optimizer)
+        self.accelerator.backward = self._backward
+        self.accelerator.prepare_optimizer = self._prepare_optimizer
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
@@ -126,7 +127,7 @@ class Trainer(transformers.Trainer):
         self._unlabelled = list(filter(_is_unlabelled, batches))  # between windows the device is idle anyway
         return batches, items
 
-    def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._may_be_empty = any(inputs is batch for batch in self._unlabelled)
         with self.stepper.forward(last=True):  # the host has turned DDP's sync off, or left it on
             return super().training_step(model, inputs, *args, **kwargs)
