@@ -200,6 +200,17 @@ def test_it_need_not_be_kept_and_does_not_keep_its_stepper(backend, path):
     assert len(lines(path, "update")) == 1
 
 
+def test_a_second_recorder_takes_the_file_over(backend, path):
+    model, stepper = point()
+    Recorder(stepper, path)
+    stepper.step(model(1))
+    with Recorder(stepper, str(path)):
+        stepper.step(model(1))
+        stepper.step(model(1))
+    read = history.read(path)
+    assert (read.windows.number.tolist(), read.flaws) == ([1, 2, 3], history.Flaws())
+
+
 def test_closing_stops_it_and_may_be_repeated(backend, path):
     model, stepper = point()
     with Recorder(stepper, str(path)) as recorder:

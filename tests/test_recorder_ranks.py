@@ -1,10 +1,12 @@
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import collectives, mine, on, uneven_batches, wrap
+from ranks import collectives, mine, on, uneven_batches, weights, wrap
 from steppers import descend, mlp, mse
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
+import surestep
 from surestep import Recorder
 from surestep.insight import history
 
@@ -59,3 +61,38 @@ def test_only_a_sample_of_shards_takes_a_collective(tmp_path, engine, more):
     usual = [sent() for _ in range(3)][-1]
     with Recorder(stepper, tmp_path / "run.jsonl", every=5):
         assert [sent(), sent()] == [usual, usual + more]
+
+
+@on(2)
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_a_run_with_replays_resumes_exactly_and_reads_as_one_history(tmp_path, engine):
+    data = mine(*uneven_batches(10))
+    data[4] = data[4][0], data[4][1] * mine(1, 500)  # an outlier, on one rank
+
+    def train(name, start, stop):
+        torch.manual_seed(0)
+        model = mlp().append(nn.Dropout(0.2))
+        if engine == "ddp":
+            optimizer = surestep.cast(model, surestep.AdamW(model.parameters()), "fp16-weights")
+            model, precision = wrap(model), "fp16-weights"
+        else:
+            model, precision = wrap(model, engine, mp_policy=MixedPrecisionPolicy(torch.float16)), None
+            optimizer = surestep.AdamW(model.parameters())
+        scale = surestep.DynamicLossScale(2.0**20)
+        stepper = surestep.Stepper(model, optimizer, precision=precision, accumulate=2, loss_scale=scale)
+        if start:
+            surestep.load(tmp_path / "saved", stepper)
+        with Recorder(stepper, tmp_path / name, every=2):
+            for report in stepper.run(iter(data[2 * start :]), lambda b: (mse(model, b), len(b[0]))):
+                if report.updates == 2:
+                    surestep.save(tmp_path / "saved", stepper)
+                if report.updates == stop:
+                    break
+        dist.barrier()
+        read = history.read(tmp_path / name)
+        return weights(stepper), read.windows._asdict(), read.statistics
+
+    expected = train("whole", 0, 5)
+    assert expected[1]["replays"][[0, 2]].all() and expected[1]["applied"].all()
+    train("resumed", 0, 4)
+    torch.testing.assert_close(train("resumed", 2, 5), expected, rtol=0, atol=0, equal_nan=True)

@@ -77,6 +77,7 @@ DEAD, FAINT = {"grad_norm": [1, 0], "zero": [0, 1]}, {"tiny": [0.1, 0.3], "zero"
 CALM = {
     "a plain run": updates(1, 100),
     "clipped at first": updates(1, 20, grad_norm=2) + updates(21, 100),
+    "a norm that starts large": [update(n, grad_norm=0.5 + 99 / n**2, clip_norm=None) for n in range(1, 99)],
     "no clip": updates(1, 100, grad_norm=2, clip_norm=None),
     "too short to say": updates(1, 3, grad_norm=2),
     "no gradient at first": samples(DEAD, {}, {}, {}),
@@ -117,6 +118,10 @@ PLANTED = {
     ],
     "note: 1 line of an unknown kind. Left out, from line 3 on.": [update(1), {"kind": "x"}, update(2)],
     "note: 1 window replayed": [update(1, replays=3), update(2)],
+    "warning: 1 skip: a gradient was not finite. At update 201.": [
+        *updates(1, 200, loss_scale=2**16),
+        update(201, "gradient", loss_scale=2**-14, replays=30),
+    ],
     "note: The run went back. It went from update 9 to 4.": updates(1, 9) + updates(5, 6),
     "note: 3 updates not recorded. The first gap is before update 6.": updates(1, 2) + updates(6, 7),
 }

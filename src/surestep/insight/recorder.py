@@ -19,11 +19,13 @@ from surestep.watchers import Update
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+_latest: weakref.WeakValueDictionary[Path, Recorder] = weakref.WeakValueDictionary()  # of each file
+
 
 class Recorder:
     """Appends each of a stepper's reports to a JSON Lines file, for `surestep report`.
 
-    It works until it is closed, and need not be kept. Build it on every rank; the first writes.
+    It works until it is closed or another takes its file, and need not be kept. Build it on every rank.
 
     Args:
         stepper: The stepper to record.
@@ -37,6 +39,8 @@ class Recorder:
         if not isinstance(path, str | os.PathLike):
             raise ValueError(f"path={path!r}: must be the name of a file")
         self._every = count("every", every)
+        if earlier := _latest.get(place := Path(path).resolve()):  # as when a notebook's cell is run again
+            earlier.close()
         # Only parts of it, so that the stepper can still be dropped.
         self._progress, self._mean = stepper._progress, stepper._mean
         fp16 = stepper._engine.uses_fp16 or stepper._precision.uses_fp16(stepper._roster.everything)
@@ -44,6 +48,7 @@ class Recorder:
         self._scribe = _Scribe(Appender(Path(path)), fp16) if stepper._engine.ranks.rank == 0 else None
         self._finish = weakref.finalize(self, self._scribe.close if self._scribe else lambda: None)
         self._handle = stepper._watchers.register(self._watch)
+        _latest[place] = self
 
     def close(self) -> None:
         """Write what is still on its way from a GPU, and stop. The end of the process does this too."""

@@ -57,7 +57,8 @@ def _stall(history: History) -> Iterator[Remark]:
 def _collapse(history: History) -> Iterator[Remark]:
     """A scale that is still finding its level has not worked yet, so that fall does not count."""
     windows = history.windows
-    last, worked = windows.loss_scale[-1], np.flatnonzero(windows.applied)
+    lone = len(windows.replays) > 1 and windows.replays[-1] and not windows.replays[-2]  # it went back up
+    last, worked = windows.loss_scale[-2 if lone else -1], np.flatnonzero(windows.applied)
     peak = worked[np.argmax(windows.loss_scale[worked])] if len(worked) else 0
     if last < min(1, windows.loss_scale[0]):
         peak = peak if windows.loss_scale[peak] > last else 0
@@ -85,7 +86,8 @@ def _skips(history: History) -> Iterator[Remark]:
             text += f" Culprits: {listing([f'{name} ({n:,}×)' for name, n in blamed.most_common()], 3)}."
         late = sum(skip.number > windows.number[0] for skip in skips)
         moving = windows.loss_scale.min() < windows.loss_scale.max()
-        usual = reason == "gradient" and moving and late <= SKIPPING * len(windows.number)
+        incurable = windows.replays[windows.applied == 0].any()  # replayed down to the lowest scale, in vain
+        usual = reason == "gradient" and moving and not incurable and late <= SKIPPING * len(windows.number)
         yield Remark(
             "note" if usual or reason == "empty" else "warning",
             f"{some(len(skips), 'skip')}: {why(reason, ())}",
@@ -146,6 +148,7 @@ def _spikes(history: History) -> Iterator[Remark]:
         return
     blocks = np.array_split(norms, max(len(norms) // BLOCK, 1))
     heights = np.concatenate([block / np.median(block) for block in blocks])
+    heights[: len(blocks[0])] *= blocks[0] > norms[0]  # the fall from a large first norm is healthy
     if count := int((heights >= SPIKE).sum()):
         at = np.argmax(heights)
         yield Remark(
