@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import signal
 from functools import partial
 
 import lightning.pytorch as pl
@@ -14,7 +15,9 @@ from lightning.pytorch.callbacks import (
     ModelCheckpoint,
     StochasticWeightAveraging,
 )
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.trainer.connectors import signal_connector
 from lightning.pytorch.tuner import Tuner
 from lightning_support import (
     ADVICE,
@@ -208,6 +211,28 @@ def test_a_checkpoint_after_a_validation_inside_a_window_resumes_up_to_max_steps
 
     whole = run()
     assert_identical(weights(run(tmp_path / "step=1.ckpt")), weights(whole))
+
+
+def test_slurms_signal_in_a_backward_pass_saves_a_whole_checkpoint_and_requeues(tmp_path, monkeypatch):
+    class Signalled(Slope):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(4 * batch_idx)
+            if batch_idx == 1 and not commands:
+                loss.register_hook(lambda _: signal.raise_signal(signal.SIGUSR1))
+            return loss
+
+    def run(resume=None):
+        plugins = [SurestepPrecision(), SLURMEnvironment()]
+        options = {"accelerator": "cpu", "logger": False, "max_epochs": 1, "accumulate_grad_batches": 4}
+        found = pl.Trainer(plugins=plugins, default_root_dir=tmp_path, **options)
+        found.fit(Signalled(), torch.utils.data.DataLoader(range(4)), ckpt_path=resume)
+        return value(found)
+
+    commands = []
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(signal_connector, "call", commands.append)
+    assert run() == run(tmp_path / "hpc_ckpt_1.ckpt") == -6
+    assert commands == [["scontrol", "requeue", "7"]]
 
 
 def test_a_stock_checkpoint_gives_its_fp32_weights_its_momentum_and_its_scale(tmp_path):

@@ -26,6 +26,7 @@ from mmengine_support import (
 from steppers import INF, NAN, Point, assert_identical
 
 import surestep
+from surestep.errors import log_once
 from surestep.integrations.mmengine import SurestepOptimWrapper
 
 pytestmark = [
@@ -226,6 +227,7 @@ def test_zero_grad_drops_the_open_window():
 
 
 def test_gradients_from_outside_the_wrapper_are_not_dropped_in_silence(caplog):
+    log_once.cache_clear()
     model, wrapper = wrapped()
     update(model, wrapper, 1)
     model(100).backward()

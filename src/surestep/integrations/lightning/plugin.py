@@ -22,6 +22,7 @@ from surestep.integrations._fused import fused
 from surestep.integrations._grad_scaler import load_scale
 from surestep.integrations._inside import in_grad, put_back, settle
 from surestep.integrations._state import KEY, Carrier
+from surestep.integrations.lightning.requeue import Requeue
 from surestep.integrations.lightning.schedulers import StepSchedulers
 from surestep.kernels.records import HALF
 from surestep.loss_scale import LossScale, Scaler
@@ -65,6 +66,7 @@ class SurestepPrecision(Precision):
         self._module: nn.Module | None = None  # the one that the stepper has cast
         self._inputs = Precision()  # the stock plugin whose way with a batch we follow
         self._weights: dict[int, float | Tensor] = {}  # by the number of its batch; one at most
+        self._requeue = Requeue()
         self._starting = False  # a run has begun, and has not trained yet
 
     @property
@@ -82,6 +84,7 @@ class SurestepPrecision(Precision):
         """Casts nothing: there is no optimizer yet to keep the masters."""
         self._trainer = module.trainer
         _refuse_strategy(self._trainer)
+        self._requeue.intercept(self._trainer)
         if self._trainer.state.fn == TrainerFn.FITTING:
             _refuse_module(module)
             self._release()
@@ -121,9 +124,14 @@ class SurestepPrecision(Precision):
             log.warning("%d micro-batches are dropped: the Trainer left their window without a step", left)
             stepper.discard()  # as its zero_grad() is about to
         self.report, self._starting = None, False
+        self._requeue.attend()
         self._schedulers.take_over()
         with stepper.forward(last=not loop._should_accumulate()):
             yield
+
+    def val_step_context(self) -> Any:
+        self._requeue.attend()
+        return super().val_step_context()
 
     def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         if optimizer is not self.stepper.optimizers[0]:
@@ -224,7 +232,8 @@ class SurestepPrecision(Precision):
         assert self._carrier is not None
         if self._starting:
             put_back(self.stepper)
-        self._carrier.share()
+        if not self._requeue.saving:
+            self._carrier.share()
 
     def _run_hooks(self, _: dict[str, Tensor]) -> None:
         with in_grad(self.stepper):
