@@ -8,6 +8,7 @@ import subprocess
 import sys
 from argparse import Namespace
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import ranks
@@ -276,7 +277,7 @@ def test_a_gradient_that_is_spoilt_after_the_clip_is_still_caught():
 
 
 @pytest.mark.parametrize("clips", [False, True])
-@pytest.mark.parametrize("owner", ["model", "optimizer"])
+@pytest.mark.parametrize("owner", ["model", "model, in place", "optimizer"])
 def test_either_zero_grad_drops_the_whole_window(owner, clips):
     module = nn.ParameterList([w := half()])
     optimizer = build([w])
@@ -284,11 +285,42 @@ def test_either_zero_grad_drops_the_whole_window(owner, clips):
     backward(optimizer, (w, 100))
     if clips:
         assert optimizer.clip_grad_norm(1) == 200
-    (module if owner == "model" else optimizer).zero_grad()
+    optimizer.zero_grad() if owner == "optimizer" else module.zero_grad(set_to_none=owner == "model")
     backward(optimizer, (w, 1))
-    backward(optimizer, (half(), 1))  # a micro-batch that reaches none of its parameters drops nothing
     update(optimizer, (w, 2))
     assert w.item() == -3
+
+
+def out_of_memory(_):
+    raise RuntimeError("out of memory")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("drops", [False, True])
+def test_after_a_backward_pass_that_leaves_nothing_only_zero_grad_drops_the_window(drops, fails):
+    module = nn.ParameterList([w := half()])
+    optimizer = build([w])
+    backward(optimizer, (w, 2))
+    if fails:
+        (loss := w.float()).register_hook(out_of_memory)
+        with pytest.raises(RuntimeError, match="out of memory"):
+            optimizer.backward(loss)
+    else:
+        backward(optimizer, (half(), 1))
+    if drops:
+        module.zero_grad()
+    update(optimizer, (w, 1))
+    assert w.item() == (-1 if drops else -3)
+
+
+@pytest.mark.parametrize("c", [1, -1])
+def test_a_dummy_batch_adds_nothing_and_drops_nothing(c):
+    optimizer = build([w := half(), wide := parameter(0.0)])
+    for pair in (w, 2), (w, 0), (w, 1), (wide, 0):
+        backward(optimizer, pair)
+    optimizer.multiply_grads(c)
+    optimizer.step()
+    assert w.item() == -3 * c
 
 
 def test_a_closure_gives_the_gradients_and_the_result():
@@ -348,6 +380,7 @@ def test_the_constructor_refuses_parts_that_do_not_fit():
         ({"lr": 0.1}, "lr=0.1: must be a list"),
         ({"fp16_init_scale": 0}, "fp16_init_scale"),
         ({"threshold_loss_scale": 1}, "threshold_loss_scale"),
+        ({"use_bmuf": True}, "use_bmuf"),
     ],
 )
 def test_a_bad_option_is_named(given, message):
@@ -430,6 +463,49 @@ def test_a_resume_after_any_call_is_exact(rule):
         assert_same(run(stop), expected)
 
 
+FORMAT_1 = Path(__file__).parents[1] / "data" / "fairseq-1.pt"  # `{rule: interrupted(rule).state_dict()}`
+
+
+def small(rule):
+    params = [half([1.0, -2.0]), half(3.0).requires_grad_(False), parameter([0.5])]
+    if rule in RULES:
+        return Published(rule, params).build(params, fp16_scale_window=3)
+    masters = parameter([1.0, -2.0, 0.5])
+    return FP16Optimizer(options(fp16_scale_window=3), params, torch.optim.Adagrad([masters]), masters)
+
+
+def interrupted(rule):
+    """After an update, and two micro-batches of the next."""
+    w, _, wide = (optimizer := small(rule)).params
+    update(optimizer, (w, 1), (wide, 2))
+    backward(optimizer, (w, 3), (wide, -1))
+    backward(optimizer, (w, -0.5))
+    return optimizer
+
+
+def layout(value):
+    if isinstance(value, dict):
+        return {key: layout(each) for key, each in value.items()}
+    return (value.dtype, value.shape) if isinstance(value, torch.Tensor) else value
+
+
+@pytest.mark.parametrize("rule", [*RULES, "adagrad"])
+def test_a_state_of_format_1_still_resumes(rule):
+    """Never write the file again: a new layout takes a new number, and a file of its own."""
+    saved, expected, resumed = torch.load(FORMAT_1, weights_only=True)[rule], interrupted(rule), small(rule)
+    today = expected.state_dict()
+    assert today.keys() == saved.keys()
+    assert all(layout(today[key]) == layout(saved[key]) for key in ("state", "loss_scale", "surestep"))
+    for param, weight in zip(resumed.params, expected.params, strict=True):
+        param.data.copy_(weight)
+    resumed.load_state_dict(saved)
+    for optimizer in expected, resumed:
+        for _ in range(2):
+            update(optimizer, (optimizer.params[0], 1), (optimizer.params[2], 1))
+    torch.testing.assert_close(resumed.fp32_params, expected.fp32_params)
+    assert resumed.scaler.loss_scale == 8
+
+
 def trained(rule):
     """Half weights and a state, as fairseq would have saved them."""
     published = Published(rule, params := model())
@@ -447,6 +523,22 @@ def test_fairseqs_flat_checkpoints_load(rule, backend):
     assert (optimizer.get_lr(), optimizer.scaler.loss_scale) == (0.7, 32)
     train_both(optimizer, params, published)
     assert_same(state, before)
+
+
+def test_a_flat_checkpoint_of_apexs_adam_has_its_step_in_the_group():
+    published, params, state = trained("adam")
+    (entry,), (group,) = state["state"].values(), state["param_groups"]
+    group["step"] = entry.pop("step")
+    (optimizer := build(params, optimizer="adam")).load_state_dict(state)
+    train_both(optimizer, params, published)
+
+
+def test_a_flat_checkpoint_with_scaled_moments_is_refused():
+    _, params, state = trained("adam")
+    (entry,) = state["state"].values()
+    entry |= {"exp_avg_scale": 1e-6, "exp_avg_sq_scale": 1e-9}
+    with pytest.raises(ValueError, match="fp16-adam-stats"):
+        build(params, optimizer="adam").load_state_dict(state)
 
 
 @pytest.mark.parametrize("room", [0, 2])
@@ -511,3 +603,35 @@ def test_two_ranks_make_the_update_of_all_their_micro_batches(syncs):
     if not syncs:  # only one rank has a sum
         assert window(*ranks.mine([(1,), (1,), (1,)], [(5,)])) == 2
     assert (pair.a.item(), pair.b.item()) == (-4 if syncs else -6, -4)
+
+
+@pytest.mark.parametrize("recovery", ["zero_grad", "multiply_grads"])
+@ranks.on(2)
+def test_one_rank_may_drop_what_it_has_so_far(recovery):
+    ddp = ranks.wrap(pair := Pair(), gradient_as_bucket_view=True)
+    optimizer = build(ddp.parameters(), distributed_world_size=2)
+    for _ in range(3):  # DDP rebuilds its buckets on the way
+        with ddp.no_sync():
+            optimizer.backward(ddp(2, 4))
+            optimizer.backward(ddp(1, 1) * 0)
+        before = ranks.collectives()
+        if ranks.mine(False, True):
+            optimizer.zero_grad() if recovery == "zero_grad" else optimizer.multiply_grads(0)
+        assert ranks.collectives() == before
+        optimizer.backward(ddp(2, 2) * ranks.mine(0, 1))
+        optimizer.step()
+    assert (pair.a.item(), pair.b.item()) == (-6, -9)
+
+
+@ranks.on(2)
+def test_ranks_do_not_drift_apart_for_want_of_the_world_size():
+    ddp = ranks.wrap(pair := Pair())
+    optimizer = build(ddp.parameters())
+    optimizer.backward(ddp(ranks.mine(1, 3), 0))
+    optimizer.step()
+    with ddp.no_sync():
+        optimizer.backward(ddp(ranks.mine(1, 3), 0))
+    optimizer.backward(ddp(1, 0))
+    with pytest.raises(ValueError, match="no distributed_world_size"):
+        optimizer.step()
+    assert pair.a.item() == -2

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surestep.integrations.fairseq.rules import NAG
+from surestep.integrations.fairseq.rules import NAG, Adam
 from surestep.kernels.records import HALF
 from surestep.optim.base import Keeper, laid_out_like, parameters, refuse_shared
 from surestep.optim.masters import MasterWeights
@@ -118,6 +118,11 @@ def unflattened(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any
                 f"state_dict: its {key} has {len(value)} elements, but the trainable parameters have "
                 f"{_size(trainable)}; it is of another model, or other parameters were frozen"
             )
+    if isinstance(optimizer, Adam):
+        if "exp_avg_scale" in flat_state:
+            raise ValueError("state_dict: --fp16-adam-stats has scaled its moments; reset the optimizer")
+        if "step" in group:  # with Apex installed, fairseq's adam counts there
+            flat_state["step"] = group.pop("step")
     if isinstance(optimizer, NAG):
         if "lr_old" not in group:
             raise ValueError(

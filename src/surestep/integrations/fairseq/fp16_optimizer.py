@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep import stages
-from surestep.errors import CheckpointError, DivergenceError, count, log, positive
+from surestep.errors import CheckpointError, DivergenceError, log, positive
 from surestep.integrations.fairseq import flat, rules
 from surestep.integrations.fairseq.gradients import Gradients
-from surestep.integrations.fairseq.host import Base, option
+from surestep.integrations.fairseq.host import Base, option, refuse_unsupported
 from surestep.integrations.fairseq.scaler import scaler_for
 from surestep.kernels.records import Clip, Decision
 from surestep.micro_batch import check_loss
@@ -38,9 +38,9 @@ class FP16Optimizer(Base):  # type: ignore[misc]
     def __init__(self, args: Any, params: Iterable[Tensor], fp32_optimizer: Any, fp32_params: Tensor) -> None:
         self.args, self._params = args, _tensors(params)
         self.fp32_optimizer, self.fp32_params = fp32_optimizer, fp32_params
+        refuse_unsupported(args)
         self.scaler = scaler_for(args)
         check_range("min_loss_scale", option(args, "min_loss_scale"))
-        world_size = count("distributed_world_size", option(args, "distributed_world_size"))
         if isinstance(fp32_optimizer, Optimizer):
             fp32_optimizer = rules.Configured(fp32_optimizer, {**fp32_optimizer.defaults})
         if not isinstance(getattr(fp32_optimizer, "optimizer", None), Optimizer):
@@ -48,10 +48,7 @@ class FP16Optimizer(Base):  # type: ignore[misc]
             raise ValueError(f"fp32_optimizer: got a {kind}; give a fairseq or torch optimizer")
         self._configured = fp32_optimizer
         self._masters = flat.Masters(self.optimizer, fp32_params, self._params)
-        # Under BMUF each rank trains by itself.
-        self._gradients = Gradients(
-            self._masters.keeper, 1 if getattr(args, "use_bmuf", False) else world_size
-        )
+        self._gradients = Gradients(self._masters.keeper, getattr(args, "distributed_world_size", None))
 
     @classmethod
     def build_optimizer(cls, args: Any, params: Iterable[Tensor]) -> FP16Optimizer:

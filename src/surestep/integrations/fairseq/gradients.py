@@ -19,11 +19,13 @@ from surestep.optim.plan import overlapping
 from surestep.sums import Sums, grad_of, gradients_of
 from surestep.torch_private import version
 
+Marks = dict[int, int]  # the version of each tensor, by its `id`
+
 
 class Gradients:
     """The last micro-batch is in `.grad`. Earlier ones are in fp32 sums, if their parameter is half."""
 
-    def __init__(self, keeper: Keeper, world_size: int) -> None:
+    def __init__(self, keeper: Keeper, world_size: int | None) -> None:
         self._keeper, self._world_size, self._sums = keeper, world_size, Sums()
         self._forget()
 
@@ -36,10 +38,10 @@ class Gradients:
         self._sums.clear()
         self.factor: float | None = None  # what makes the held gradients the true ones, once that is fixed
         self.counted = False  # by the loss scale
-        self._found = False  # the last backward pass left something in `.grad`
+        self._left: Marks = {}  # what the last backward pass left in `.grad`
         self._summed = False  # what it left for half parameters is in the sums too
         self._closed = False  # the sums are those of all ranks
-        self._measured: tuple[stages.Measurement, list[tuple[int, int]]] | None = None
+        self._measured: tuple[stages.Measurement, Marks] | None = None
 
     def backward(self, loss: Tensor, scale: float) -> None:
         self._follow_zero_grad()
@@ -52,8 +54,13 @@ class Gradients:
             if self.factor != 1 / scale:
                 self._rewrite(self.factor * scale)
         self.factor, self._summed, self._closed, self._measured = 1 / scale, False, False, None
-        (loss * scale).backward()
-        self._found = self._any_grad()
+        try:
+            (loss * scale).backward()
+        finally:
+            if self._sums.held and not self._grads():  # `model.zero_grad()` needs something to show on
+                witness = next(param for param in self._halves() if id(param) in self._sums.held)
+                witness.grad = torch.zeros_like(witness)
+            self._left = _marks(self._grads())
 
     def multiply(self, c: float, scale: float) -> None:
         self._follow_zero_grad()
@@ -61,9 +68,9 @@ class Gradients:
         if 0 < c < math.inf:
             self.factor *= c
         else:  # no decision can carry it
-            self._close()
             self._set_aside()
             self._rewrite(c)
+            self._left = _marks(self._grads())
 
     def judge(self, clip: Clip, scale: float) -> tuple[list[stages.Source], stages.Measurement, Tensor]:
         """The first two stages of an update. The gradients are read only if they have changed."""
@@ -71,19 +78,23 @@ class Gradients:
         self.factor = self.factor or 1 / scale
         self._close()
         sources = stages.gather([self._keeper], self._sums.held)
-        marks = [(id(gradient), version(gradient)) for gradient in self._held()]
+        marks = _marks(self._held())
         if self._measured is None or self._measured[1] != marks:
             self._measured = stages.measure(sources, self.factor, clip), marks
         measurement = self._measured[0]._replace(factor=self.factor, clip=clip)
         return sources, measurement, stages.decide(measurement)
 
     def _follow_zero_grad(self) -> None:
-        """`model.zero_grad()` cannot reach the sums."""
-        if self._found and not self._any_grad():
+        """`model.zero_grad()` cannot reach the sums. It shows in `.grad`: all gone, or all set to zero."""
+        if not self._left:
+            return
+        grads = self._grads()
+        zeroed = (version(each) > self._left.get(id(each), math.inf) and not each.any() for each in grads)
+        if not grads or (self._sums.held and all(zeroed)):
             self._forget()
 
-    def _any_grad(self) -> bool:
-        return any(param.grad is not None for param in parameters(self._keeper))
+    def _grads(self) -> list[Tensor]:
+        return [each for each in map(grad_of, parameters(self._keeper)) if each is not None]
 
     def _held(self) -> list[Tensor]:
         return [each for each in gradients_of(parameters(self._keeper), self._sums.held) if each is not None]
@@ -119,6 +130,13 @@ class Gradients:
     def _ranks(self) -> Ranks:
         if self._world_size == 1 or not _distributed():
             return Ranks()
+        if self._world_size is None:
+            if self._sums.held and dist.get_world_size() > 1:
+                raise ValueError(
+                    "args has no distributed_world_size, which a window of several micro-batches needs; give "
+                    f"{dist.get_world_size()} if the ranks train one model, or 1 if each trains its own"
+                )
+            return Ranks()
         if dist.get_world_size() != self._world_size:
             raise RuntimeError(
                 f"distributed_world_size={self._world_size}, but the process group has "
@@ -152,7 +170,7 @@ class Gradients:
             return
         params = parameters(self._keeper)
         self.factor, self.counted = saved["factor"], saved["counted"]
-        self._found, self._summed, self._closed = bool(saved["gradients"]), saved["summed"], saved["closed"]
+        self._summed, self._closed = saved["summed"], saved["closed"]
         for at, total in saved["sums"].items():
             self._sums.put(params[at], total)
         for at, gradient in saved["gradients"].items():
@@ -162,6 +180,11 @@ class Gradients:
                 if gradient.is_sparse
                 else torch.empty_like(param).copy_(gradient)
             )
+        self._left = _marks(self._grads())
+
+
+def _marks(tensors: list[Tensor]) -> Marks:
+    return {id(tensor): version(tensor) for tensor in tensors}
 
 
 def _distributed() -> bool:

@@ -20,6 +20,17 @@ _DEFAULTS = {  # those of fairseq's command line
     "update_freq": [1],
     "distributed_world_size": 1,
 }
+_UNSUPPORTED = {
+    "fp16_scale_tolerance": "every overflow halves the scale",
+    "threshold_loss_scale": "every overflow halves the scale",
+    "use_bmuf": "its backward pass leaves out the loss scale",
+}
+
+
+def refuse_unsupported(args: Any) -> None:
+    for name, why in _UNSUPPORTED.items():
+        if value := getattr(args, name, None):
+            raise ValueError(f"{name}={value!r}: not supported, as {why}; unset it")
 
 
 def option(args: Any, name: str) -> Any:

@@ -39,9 +39,7 @@ class DynamicLossScaler:
 
 
 def scaler_for(args: Any) -> DynamicLossScaler:
-    for name in "fp16_scale_tolerance", "threshold_loss_scale":
-        if value := getattr(args, name, None):
-            raise ValueError(f"{name}={value!r}: not supported, as every overflow halves the scale; unset it")
+    ranks = count("distributed_world_size", option(args, "distributed_world_size"))
     window = option(args, "fp16_scale_window")
     if window is None:
         frequencies = listed(args, "update_freq")
@@ -50,7 +48,6 @@ def scaler_for(args: Any) -> DynamicLossScaler:
                 f"update_freq={frequencies}: a schedule implies no one window for the loss scale; "
                 "give --fp16-scale-window"
             )
-        ranks = count("distributed_world_size", option(args, "distributed_world_size"))
         window = 2**14 / ranks / count("update_freq[0]", frequencies[0])
     return DynamicLossScaler(
         positive("fp16_init_scale", option(args, "fp16_init_scale")),
