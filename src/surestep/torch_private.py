@@ -229,15 +229,35 @@ class ShardGroup:
 
 
 def shard_groups(module: Any) -> list[ShardGroup]:
-    state = module._get_fsdp_state()
+    return list(map(ShardGroup, _parameter_groups(module._get_fsdp_state())))
+
+
+def _parameter_groups(state: Any) -> list[Any]:
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return [ShardGroup(group) for group in groups if group is not None]
+    return [group for group in groups if group is not None]
 
 
 def reset_sharding(module: Any) -> None:
-    """Make FSDP2 forget a pass that stopped half-way, in the releases of torch that can."""
-    if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+    """Make FSDP2 forget a pass that stopped half-way."""
+    root = module._get_fsdp_state()
+    if not root._is_root:
+        return
+    if hasattr(module, "reset_iter_state"):
         module.reset_iter_state()
+        return
+    # Older releases have no such method. Once the device is done, nothing in flight needs to be kept.
+    root._device_handle.synchronize()
+    shared, traffic, idle = root._state_ctx, root._comm_ctx, type(root._training_state).IDLE
+    shared.iter_forward_root, shared.post_backward_final_callback_queued = None, False
+    traffic.all_gather_state = traffic.reduce_scatter_state = None
+    traffic.post_forward_order.clear()
+    for state in shared.all_states:
+        state._training_state = idle
+        state._modules_to_run_forward.clear()
+        for group in _parameter_groups(state):
+            group._training_state, group._partial_reduce_output = idle, None
+            group.finalize_backward()
+            group.reshard()
 
 
 def stored_files(index: Any, into: str) -> set[str]:
