@@ -14,6 +14,7 @@ from steppers import INF, Point
 from support import assert_same
 from torch import nn
 
+from surestep.errors import log_once
 from surestep.integrations.apex import amp, fp16_utils, normalization, parallel
 from surestep.torch_private import REPLICATE
 
@@ -55,7 +56,7 @@ def test_what_was_given_comes_back_in_the_same_shape():
     assert amp.initialize([a, b], [first, second]) == ([a, b], [first, second])
 
 
-@pytest.mark.parametrize("enabled", [False, "False"])
+@pytest.mark.parametrize("enabled", [False, "False", None])
 def test_disabled_it_changes_nothing(enabled):
     model, optimizer = point("O2", enabled=enabled)
     loss = model(1)
@@ -155,6 +156,16 @@ def test_a_copy_of_the_model_runs_its_own_weights(level, duplicate):
     twin, expected = duplicate(model), model(x)
     nn.init.zeros_(model[3].weight)
     assert_same(twin(x), expected)
+
+
+def test_a_half_copy_is_told_how_to_be_an_average(caplog):
+    log_once.cache_clear()
+    model = amp.initialize(nn.Linear(1, 1, bias=False), opt_level="O2")
+    nn.init.ones_(model.weight)
+    average = copy.deepcopy(model).float()
+    assert "call .float() on the copy" in caplog.text
+    average.state_dict()["weight"].mul_(1 - 2**-14)
+    assert average(torch.ones(1)).item() == 1 - 2**-14
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")

@@ -1,6 +1,8 @@
 """`install()` and the launcher, for code that imports `apex` and cannot be edited."""
 
 import json
+import os
+import socket
 import subprocess
 import sys
 from importlib import import_module
@@ -9,6 +11,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from apex_support import fresh_amp, installer  # noqa: F401
+from ranks import LOOPBACK
 from steppers import flat
 from torch import nn
 
@@ -68,42 +71,57 @@ def test_the_other_parts_of_a_real_apex_stay_reachable(installer, tmp_path, impo
 
 
 SCRIPT = """
-import json, multiprocessing, sys
+import multiprocessing, sys
 
 import torch
-from apex import amp
-from beside import RATE
-
-def train():
-    model = torch.nn.Linear(1, 1, bias=False)
-    torch.nn.init.zeros_(model.weight)
-    model, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters(), RATE), opt_level="O2")
-    for _ in range(2):  # the first overflows, at 2^16
-        optimizer.zero_grad()
-        with amp.scale_loss(model(torch.ones(1)).sum(), optimizer) as scaled:
-            scaled.backward()
-        optimizer.step()
-    print(json.dumps([sys.argv[1:], model.weight.item()]))
+from apex import amp, parallel
 
 if __name__ == "__main__":
-    child = multiprocessing.get_context("spawn").Process(target=train)
-    child.start()
-    child.join()
-    import transformers
-    assert transformers.utils.is_apex_available() and transformers.Trainer
-    sys.exit(3)
+    torch.distributed.init_process_group("gloo")
+    rank, model = torch.distributed.get_rank(), torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    model, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters(), 1), opt_level="O2")
+    wrapped = parallel.DistributedDataParallel(model)
+    for _ in range(2):  # the first overflows, at 2^16
+        optimizer.zero_grad()
+        with amp.scale_loss(wrapped(torch.tensor([rank + 0.5])).sum(), optimizer) as scaled:
+            scaled.backward()
+        optimizer.step()
+    del wrapped
+    torch.distributed.destroy_process_group()
+    if rank == 0:
+        import transformers
+        assert transformers.utils.is_apex_available() and transformers.Trainer
+    else:
+        child = multiprocessing.get_context("spawn").Process()  # which imports this file
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+    with open(f"{sys.argv[1]}{rank}", "w") as file:
+        file.write(str(model.weight.item()))
 """
 
 
 @pytest.mark.slow
-def test_the_launcher_runs_an_unedited_script_that_spawns_and_imports_transformers(tmp_path):
+def test_torchrun_launches_an_unedited_script_that_spawns_and_imports_transformers(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    (tmp_path / "beside.py").write_text("RATE = 0.5")
-    arguments = ["--local-rank=0", tmp_path / "train.py", "--help", "a b"]
-    command = [sys.executable, "-m", "surestep.integrations.apex", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 3, done.stderr
-    assert json.loads(done.stdout) == [["--local-rank=0", "--help", "a b"], -0.5]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        where = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *where]
+    command = [*torchrun, "-m", "surestep.integrations.apex", tmp_path / "train.py", tmp_path / "weight"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK}
+    done = subprocess.run(command, capture_output=True, text=True, env=env)
+    assert done.returncode == 0, done.stderr
+    assert [(tmp_path / f"weight{rank}").read_text() for rank in range(2)] == ["-1.0", "-1.0"]
+
+
+def test_the_launcher_gives_a_script_its_arguments_its_folder_and_its_exit(installer, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [])
+    script = tmp_path / "train.py"
+    script.write_text("import sys, apex.amp; sys.exit([*sys.argv[1:], sys.path[1]])")
+    with pytest.raises(SystemExit) as ended:
+        launcher.main(["--local-rank=0", str(script), "--help", "a b"])
+    assert ended.value.code == ["--local-rank=0", "--help", "a b", str(tmp_path.resolve())]
 
 
 @pytest.mark.parametrize(

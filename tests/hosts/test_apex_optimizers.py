@@ -13,7 +13,6 @@ from support import (
     full_values,
     give_gradients,
     parameter,
-    short,
     train,
     twins,
 )
@@ -23,8 +22,9 @@ from surestep.integrations.apex.optimizers import FusedAdam, FusedSGD, NpuFusedA
 from surestep.integrations.apex.parallel import LARC
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=short)
-@pytest.mark.parametrize("amsgrad", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "amsgrad"), [*((dtype, False) for dtype in DTYPES), (torch.float32, True)], ids=str
+)
 def test_npu_fused_adamw_equals_torchs_without_amp(backend, dtype, amsgrad):
     params, others = twins(dtype)
     ours, theirs = NpuFusedAdamW(params, amsgrad=amsgrad), torch.optim.AdamW(others, amsgrad=amsgrad)

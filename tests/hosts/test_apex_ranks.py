@@ -103,3 +103,45 @@ def test_batch_norms_can_be_synced_in_groups():
     assert parallel.convert_syncbn_model(nn.BatchNorm1d(2), process_group=group).process_group is group
     assert parallel.create_syncbn_process_group(0) is None
     dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@on(2)
+def test_a_script_that_reduces_for_itself_skips_on_every_rank(level):
+    model, optimizer = point(level, max_loss_scale=64)
+    backward(model(mine(INF, 1)), optimizer)
+    backward(model(1), optimizer)
+    dist.all_reduce(model.w.grad)
+    optimizer.step()
+    assert model.w.item() == 0
+
+
+@on(2)
+def test_one_ranks_evaluation_is_not_taken_for_no_sync():
+    model, optimizer = point("O2", max_loss_scale=64)
+    model = wrap(model)
+    for _ in range(2):
+        loss = model(1)
+        if dist.get_rank() == 0:
+            with torch.no_grad():
+                model(1)
+        backward(loss, optimizer)
+    optimizer.step()
+    assert amp.state_dict() == {"loss_scaler0": {"loss_scale": 64, "unskipped": 2}}
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("wrapper", ["apex", "delayed"])
+@on(2)
+def test_apexs_wrapper_averages_passes_that_have_no_forward_of_their_own(level, wrapper):
+    model, optimizer = point(level, max_loss_scale=64)
+    wrapped = WRAPPERS[wrapper](model)
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss = wrapped(mine(1, 3))
+        for _ in range(2):
+            with amp.scale_loss(loss, optimizer) as scaled:
+                scaled.backward(retain_graph=True)
+        backward(model(mine(2, 4)), optimizer)
+        optimizer.step()
+    assert model.w.item() == -14

@@ -354,3 +354,82 @@ def test_a_stepper_goes_on_from_amps_scale(level, kind):
     stepper = surestep.Stepper(model, optimizer, clip_norm=2, **stepper_arguments(optimizer))
     assert [stepper.step(model(gradient)).loss_scale for gradient in (1, INF, 4)] == [8, 8, 4]
     assert model.w.item() == pytest.approx(-3)
+
+
+@levels
+@pytest.mark.parametrize("delay", [False, True])
+def test_a_parameter_frozen_between_passes_keeps_its_true_gradient(level, delay):
+    model = Point(a=0, b=0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    amp.initialize(model, optimizer, opt_level=level, loss_scale=8)
+    backward(model(a=1, b=1), optimizer, delay_unscale=delay)
+    model.a.requires_grad_(False)
+    backward(model(b=2), optimizer)
+    optimizer.step()
+    assert (model.a.item(), model.b.item()) == (-1, -3)
+
+
+@levels
+@kinds
+def test_gradients_may_be_zeroed_inside_the_block(level, kind):
+    model, optimizer = point(level, kind, loss_scale=8)
+    for gradient, owner in (1, model), (INF, optimizer), (2, model), (4, optimizer):
+        with amp.scale_loss(model(gradient), optimizer) as scaled:
+            owner.zero_grad()
+            scaled.backward()
+        optimizer.step()
+    assert model.w.item() == -7
+
+
+@levels
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_plain_backward_adds_to_a_scaled_one(level, set_to_none):
+    model, optimizer = point(level, loss_scale=1024)
+    for _ in range(2):
+        optimizer.zero_grad(set_to_none)
+        model(128).backward()
+        backward(model(1), optimizer)
+        optimizer.step()
+    assert model.w.item() == -258
+
+
+@levels
+def test_an_overflow_stays_in_the_gradients_until_they_are_zeroed(level):
+    model, optimizer = point(level, loss_scale="dynamic", max_loss_scale=8)
+    for gradient in INF, 1, 1:
+        backward(model(gradient), optimizer)
+        assert not model.w.grad.isfinite()
+    assert amp.state_dict() == {"loss_scaler0": {"loss_scale": 4, "unskipped": 2}}
+    optimizer.zero_grad()
+    backward(model(1), optimizer)
+    assert model.w.grad.item() == 1
+
+
+@pytest.mark.parametrize(("level", "expected"), [("O0", -4), ("O2", -2), ("O3", -4)])
+def test_as_in_apex_only_masters_miss_what_another_optimizers_loss_leaves(level, expected):
+    model = Point(a=0, b=0)
+    first, second = torch.optim.SGD([model.a], lr=1), torch.optim.SGD([model.b], lr=1)
+    amp.initialize(model, [first, second], opt_level=level, max_loss_scale=8)
+    for optimizer, gradients in [(first, {"a": 1, "b": 1}), (second, {"b": 1})] * 2:
+        backward(model(**gradients), optimizer)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert (model.a.item(), model.b.item()) == (-2, expected)
+
+
+def test_two_optimizers_may_take_turns_on_one_parameter():
+    model, first = point("O2", loss_scale=8)
+    _, second = amp.initialize(model, torch.optim.SGD([model.w], lr=2), opt_level="O2", loss_scale=8)
+    for optimizer in first, second, first, second:
+        update(model(1), optimizer)
+    assert model.w.item() == -6
+
+
+def test_a_skip_undoes_the_statistics_of_layers_that_were_added_later():
+    model, ((x, y),) = normed(), batches(1)
+    _, optimizer = amp.initialize(model, optimizers.FusedAdam(model[3].parameters()), loss_scale=8)
+    optimizer.add_param_group({"params": model[:3].parameters()})
+    update(mse(model, (x, y)), optimizer)
+    before = copy.deepcopy(model.state_dict())
+    update(mse(model, (x * NAN, y)), optimizer)
+    assert_same(model.state_dict(), before)

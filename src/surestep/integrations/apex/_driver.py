@@ -23,8 +23,8 @@ from surestep.distributed import own_part
 from surestep.errors import DivergenceError, log
 from surestep.guard import findings, guarded_step
 from surestep.integrations.apex._gradients import Gradients
-from surestep.integrations.apex._models import unsynced
 from surestep.integrations.apex._options import Options
+from surestep.integrations.apex._ranks import unsynced
 from surestep.integrations.apex._state import LossScaler, amp_state
 from surestep.kernels.records import HALF, Clip, Decision
 from surestep.names import group_names, parameter_names
@@ -80,8 +80,8 @@ class Driver:
 
     def configure(self, model: nn.Module, options: Options, scalers: list[LossScaler]) -> None:
         self.options, self.scalers, self._names = options, scalers, parameter_names(model)
-        self._stats = RunningStats()
-        self._stats.watch(_own_layers(model, self.optimizer))
+        self._model, self._stats, self._watched = model, RunningStats(), 0
+        self._watch()
         own = own_part(self.optimizer)
         narrows = options.cast_model_type in HALF
         self._keeps_masters = keeps = options.master_weights or getattr(own, "master_weights", not narrows)
@@ -95,6 +95,11 @@ class Driver:
                 if param.dtype not in HALF or loaded is not None:
                     keeper._set_master(param, loaded if param.dtype in HALF else None)
 
+    def _watch(self) -> None:
+        if self._watched != (count := len(parameters(self.optimizer))):  # a group may have been added
+            self._stats.watch(_own_layers(self._model, self.optimizer))
+            self._watched = count
+
     def keeper(self) -> Optimizer:
         """The optimizer, inside `MasterWeights` from the time that a foreign one has half parameters."""
         self._keeper = with_masters(self._keeper, {})
@@ -107,8 +112,10 @@ class Driver:
         ]
 
     def before_backward(self, scaler: LossScaler, delayed: bool) -> None:
-        if self._culprits is not None:  # the step is lost, and this pass must not be blamed for it
-            Optimizer.zero_grad(self.optimizer, set_to_none=False)
+        self._watch()
+        self.gradients.drop_spent()
+        if self._culprits is not None:
+            self.gradients.hide_overflow()
         self.gradients.scale(scaler.loss_scale(), whole=delayed or self.unsynced)
         self._stats.before_backward()
         self.open, self._pending, self.unchecked = True, True, scaler
@@ -173,6 +180,7 @@ class Driver:
             check([self], scaler)
         earlier, culprits = self._outcome, self._culprits
         self._outcome, self._culprits, self._pending, self.unsynced = None, None, False, False
+        self.gradients.spend()
         if earlier is not None:  # read one update late, so that nothing waits for a GPU
             self._count(None if earlier.applied else earlier.culprits)
         if culprits is None:
@@ -209,6 +217,7 @@ def check(sharing: Sequence[Driver], scaler: LossScaler) -> None:
     found = findings(Decision.read(decision), measurement, lambda: [n for d in sharing for n in d.names()])
     for driver in sharing:
         driver.unchecked = None
+        driver.gradients.show_overflow()
         if not found["applied"]:
             driver.doom(found["culprits"])
 

@@ -7,6 +7,10 @@ DDP refuses a gradient that is wider than its parameter, so during a pass the fp
 
 from __future__ import annotations
 
+import math
+import weakref
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -17,6 +21,7 @@ from surestep.optim.base import parameters
 from surestep.optim.plan import overlapping
 from surestep.shards import local
 from surestep.sums import Sums
+from surestep.torch_private import version
 
 
 def _give(param: Tensor, gradient: Tensor | None, dtype: torch.dtype | None = None) -> None:
@@ -24,6 +29,15 @@ def _give(param: Tensor, gradient: Tensor | None, dtype: torch.dtype | None = No
     param.grad = None
     param.grad_dtype = dtype  # type: ignore[attr-defined]
     param.grad = gradient
+
+
+def _entries(param: Tensor) -> Tensor:
+    """The numbers in `.grad` on this rank, as a view that may be written."""
+    assert param.grad is not None
+    if not param.grad.is_sparse:
+        return local(param.grad)
+    param.grad = param.grad.coalesce()
+    return param.grad.values()
 
 
 def _multiply(params: list[Tensor], factor: float) -> None:
@@ -44,23 +58,56 @@ class Gradients:
         self._optimizer = optimizer
         self._scale: float | None = None  # what `.grad` is under, if it is not the true gradient
         self._aside: dict[Tensor, Tensor | None] = {}
+        self._spent: list[tuple[Tensor, weakref.ref[Tensor], int]] = []
+        self._spoilt: list[Tensor] = []
 
     def _halves(self) -> list[Tensor]:
-        return [p for p in parameters(self._optimizer) if p.dtype in HALF and p.requires_grad]
+        """One that has been frozen since it got a gradient still counts."""
+        halves = (p for p in parameters(self._optimizer) if p.dtype in HALF)
+        return [p for p in halves if p.requires_grad or p.grad is not None or p in self._aside]
 
-    def set_aside(self) -> None:
+    def set_aside(self, but: Collection[Tensor] = ()) -> None:
         """Make way for half gradients. A pass for another optimizer may reach these parameters too."""
         for param in self._halves() if self._scale is None else ():
-            if param not in self._aside and param.grad_dtype is None:  # type: ignore[attr-defined]
+            if param not in self._aside and param not in but:
                 # DDP may have put a view of its bucket there, which the pass will overwrite.
                 self._aside[param] = None if param.grad is None else widened(param.grad)
                 _give(param, None, param.dtype)
 
-    def put_back(self) -> None:
-        """Undo `set_aside`. As in Apex, what another optimizer's loss has left here is dropped."""
+    def put_back(self, drop: bool) -> None:
+        """Undo `set_aside`, with or without what another optimizer's loss has left here."""
         for param, gradient in self._aside.items():
+            if not drop and param.grad is not None:
+                gradient = widened(param.grad) if gradient is None else gradient + param.grad
             _give(param, gradient)
         self._aside.clear()
+
+    def spend(self) -> None:
+        """Let the next pass drop these half gradients: a `zero_grad` inside its block cannot reach them."""
+        self._spent = [
+            (p, weakref.ref(p.grad), version(p.grad)) for p in self._halves() if p.grad is not None
+        ]
+
+    def drop_spent(self) -> None:
+        while self._spent:
+            param, gradient, written = self._spent.pop()
+            if param.grad is not None and param.grad is gradient() and version(param.grad) == written:
+                param.grad = None
+
+    @torch.no_grad()
+    def hide_overflow(self) -> None:
+        """Zero the gradients that are not finite, so that the next pass is not blamed for them."""
+        for param in parameters(self._optimizer):
+            if param.grad is not None and not (entries := _entries(param)).isfinite().all():
+                entries.zero_()
+                self._spoilt.append(param)
+
+    @torch.no_grad()
+    def show_overflow(self) -> None:
+        """A script that looks at `.grad`, or averages it across ranks, must still find the overflow."""
+        while self._spoilt:
+            if (param := self._spoilt.pop()).grad is not None:
+                _entries(param).fill_(math.nan)
 
     @torch.no_grad()
     def scale(self, scale: float, whole: bool) -> None:
@@ -83,6 +130,7 @@ class Gradients:
         for param, gradient in self._aside.items():
             if gradient is not None:
                 sums.adopt(param, gradient)
+                torch.autograd.graph.increment_version(gradient)  # it cannot see a kernel's writes
         self._aside.clear()
         sums.add(halves, factor)
         for param in halves:

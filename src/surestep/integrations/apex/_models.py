@@ -5,37 +5,21 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from copy import copy
+from copy import copy, deepcopy
 from itertools import chain
 from types import MethodType
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from surestep.distributed import replicators
+from surestep.errors import log_once
 from surestep.integrations.apex._casts import floats_to, is_float, mapped, switch, tensors_in
 from surestep.integrations.apex._options import Options
+from surestep.integrations.apex._ranks import notice_forward
 from surestep.kernels.records import HALF
-from surestep.optim.base import parameters
-from surestep.torch_private import REPLICATE, RunningNorm, eager, enclosing_ddp, own_buffers
-
-_wrappers: WeakSet[nn.parallel.DistributedDataParallel] = WeakSet()
-
-
-@eager
-def _notice_wrapper() -> None:
-    """DDP is put around a model after `amp.initialize`, so only a forward pass can find it."""
-    if (wrapper := enclosing_ddp()) is not None:
-        _wrappers.add(wrapper)
-
-
-def unsynced(optimizer: Optimizer) -> bool:
-    """Whether the last forward pass through some of its parameters was under DDP's `no_sync`."""
-    behind = [wrapper for wrapper in _wrappers if not wrapper.require_forward_param_sync]
-    return any(not set(parameters(optimizer)).isdisjoint(wrapper.parameters()) for wrapper in behind)
+from surestep.torch_private import REPLICATE, RunningNorm, own_buffers
 
 
 class Forward:
@@ -59,12 +43,22 @@ class Forward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            _notice_wrapper()
-        if self.inputs is not None:
+            notice_forward()
+        if self._casts_inputs():
             args, kwargs = mapped((args, kwargs), self._input)
         with self._region(args, kwargs):
             result = self.__wrapped__(*args, **kwargs)
         return mapped(result, _widened) if self.outputs is None else floats_to(result, self.outputs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
+        if self.inputs in HALF and self._casts_inputs():
+            log_once(
+                "a copy of a model that amp has cast has half weights, and writing to its state_dict() does "
+                "not reach them; for an average of weights (EMA), call .float() on the copy"
+            )
+        memo[id(self)] = twin = copy(self)
+        vars(twin).update(deepcopy(vars(self), memo))
+        return twin
 
     def attach(self) -> None:
         vars(self.model).update({"forward": self, REPLICATE: self.replicate})
@@ -78,6 +72,17 @@ class Forward:
             twin.__wrapped__ = MethodType(inner.__func__, replica)
         twin.attach()
         return replica
+
+    def _casts_inputs(self) -> bool:
+        """Not once the user has cast the model to something else, as with `.float()`."""
+        if self.inputs is None:
+            return False
+        found = True  # a replica lists no parameters
+        for tensor in chain(self.model.parameters(), self.model.buffers()):
+            if tensor.dtype == self.inputs:
+                return True
+            found = found and not isinstance(tensor, nn.Parameter)
+        return found
 
     def _region(self, *arguments: Any) -> AbstractContextManager[Any]:
         if not self.autocast or switch.off:

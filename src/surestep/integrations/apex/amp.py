@@ -24,6 +24,7 @@ from surestep.integrations.apex._casts import (
 )
 from surestep.integrations.apex._driver import Driver, check, driver_of, drivers
 from surestep.integrations.apex._options import DISABLED, flag, float_dtype, options_for, scale_rule
+from surestep.integrations.apex._ranks import averaging
 from surestep.integrations.apex._state import LossScaler, amp_state
 from surestep.optim.base import optimizer_list, parameters, refuse_shared
 from surestep.precision import as_module, with_masters
@@ -50,7 +51,7 @@ _amp_state = amp_state
 def initialize(
     models: nn.Module | Sequence[nn.Module],
     optimizers: Optimizer | Sequence[Optimizer] | None = None,
-    enabled: bool | str = True,
+    enabled: bool | str | None = True,
     opt_level: str = "O1",
     cast_model_type: torch.dtype | bool | None = None,
     patch_torch_functions: bool | str | None = None,
@@ -71,7 +72,7 @@ def initialize(
     of Ascend's Apex. A refused argument leaves everything as it was.
     """
     returned = models if optimizers is None else (models, optimizers)
-    if not flag("enabled", enabled):
+    if enabled is None or not flag("enabled", enabled):
         amp_state.opt_properties = DISABLED
         for optimizer in _listed(optimizers):
             vars(optimizer).setdefault("_amp_disabled", True)
@@ -161,10 +162,13 @@ def scale_loss(
         for driver in sharing:
             driver.before_backward(scaler, delay_unscale)
             stack.callback(driver.after_backward, delay_unscale)
+        trained = {param for driver in drivers if driver.open for param in parameters(driver.optimizer)}
         for other in [driver for driver in drivers if not driver.open]:
-            other.gradients.set_aside()
-            stack.callback(other.gradients.put_back)
-        yield scaled
+            other.gradients.set_aside(but=trained)
+            # Apex's masters never get what another optimizer's loss leaves.
+            stack.callback(other.gradients.put_back, drop=other.options.master_weights)
+        with averaging(trained):
+            yield scaled
     # Ranks that have not shared their gradients could disagree about an overflow, and so about the scale.
     if not (delay_unscale or delay_overflow_check or any(driver.unsynced for driver in sharing)):
         check(sharing, scaler)

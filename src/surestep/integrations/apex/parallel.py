@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from surestep.errors import positive
 from surestep.integrations.apex._larc import LARC
+from surestep.integrations.apex._ranks import follow, notice_forward
 
 __all__ = [
     "LARC",
@@ -72,6 +73,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.broadcast_buffers = False
         if allreduce_always_fp32:
             self.register_comm_hook(self.process_group, _average_in_fp32)
+        follow(self)
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        notice_forward(self)
+        return super().forward(*inputs, **kwargs)
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):
