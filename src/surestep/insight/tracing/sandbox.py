@@ -44,7 +44,8 @@ def stand_ins(stepper: Stepper, fp32: bool) -> Iterator[dict[Tensor, Tensor]]:
     Autograd then reaches neither `.grad` nor DDP's hooks, and each gradient is dropped as it arrives. Yields
     the stand-in for each parameter that has one: FSDP2 makes its own.
     """
-    model, swapped = stepper._model, {}
+    model = stepper._model
+    swapped: dict[Tensor, Tensor] = {}
     parts = [part for part in map(own_part, stepper._optimizers) if isinstance(part, Keeper)]
     keepers = {param: part for part in parts for param in parameters(part)}
     for param in model.parameters():
