@@ -27,6 +27,10 @@ from surestep.integrations.transformers import Trainer
 pytestmark = pytest.mark.slow
 
 Stock = transformers.Trainer
+# The host has renamed this argument.
+CHECKPOINTING = (
+    "activation" if hasattr(transformers.TrainingArguments, "activation_checkpointing") else "gradient"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +57,7 @@ def halving(model):
         {"optim": "sgd", "optim_args": "momentum=0.9"},
         {"optim": "adafactor"},
         {"label_smoothing_factor": 0.1},
-        {"activation_checkpointing": True},
+        {f"{CHECKPOINTING}_checkpointing": True},
     ],
     ids=lambda options: next(iter(options)),
 )
