@@ -63,7 +63,6 @@ class SurestepPrecision(Precision):
         self.precision = _THEIRS.get(self._name, self._name)
         self.report: Report | None = None
         self._carrier: Carrier | None = None
-        self._module: nn.Module | None = None  # the one that the stepper has cast
         self._inputs = Precision()  # the stock plugin whose way with a batch we follow
         self._weights: dict[int, float | Tensor] = {}  # by the number of its batch; one at most
         self._requeue = Requeue()
@@ -173,7 +172,7 @@ class SurestepPrecision(Precision):
 
     def _batch_number(self) -> int:
         """It holds from before a batch is moved to the device until after `on_train_batch_end`."""
-        return self._trainer.fit_loop.epoch_loop.batch_progress.total.completed
+        return int(self._trainer.fit_loop.epoch_loop.batch_progress.total.completed)
 
     def _build(self, model: nn.Module, optimizer: Optimizer) -> nn.Module:
         """Cast the module and build its stepper. Returns the model that the strategy is to run."""
