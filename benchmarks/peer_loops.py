@@ -197,6 +197,7 @@ def mmengine_runner(case, folder, resume):
         optim_wrapper=wrapper,
         param_scheduler={"type": "ExponentialLR", "gamma": case.decay, "by_epoch": False},
         default_hooks={"checkpoint": checkpoint},
+        experiment_name=f"{folder.name}-{resume}",  # runners of one name and second share their loggers
         load_from=str(folder / f"iter_{case.save_after}.pth") if resume else None,
         resume=resume,
         log_level="ERROR",
