@@ -311,6 +311,9 @@ def test_sparse_and_shared_gradients_are_unscaled_once(level):
     optimizer.step()
     assert model.table.weight.flatten().tolist() == [0, -4, 0]
     assert model.point.a.tolist() == model.point.b.tolist() == [-2, -2]
+    for slope in INF, 1:
+        backward(model.table(torch.tensor([1, 1])).sum() * slope, optimizer)
+    assert not model.table.weight.grad.to_dense().isfinite().all()
 
 
 @levels

@@ -9,27 +9,20 @@ from torch import nn
 __all__ = ["FusedLayerNorm", "FusedRMSNorm"]
 
 
-class FusedLayerNorm(nn.LayerNorm):
-    """`memory_efficient` chooses among Apex's implementations, and changes nothing here."""
-
+class _ApexArguments(nn.Module):
     def __init__(
         self,
         normalized_shape: Any,
         eps: float = 1e-5,
         elementwise_affine: bool = True,
-        memory_efficient: bool = False,
+        memory_efficient: bool = False,  # it chooses among Apex's implementations
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine)
 
 
-class FusedRMSNorm(nn.RMSNorm):
-    """`memory_efficient` chooses among Apex's implementations, and changes nothing here."""
+class FusedLayerNorm(_ApexArguments, nn.LayerNorm):
+    """torch's `LayerNorm`. `memory_efficient` changes nothing."""
 
-    def __init__(
-        self,
-        normalized_shape: Any,
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
-        memory_efficient: bool = False,
-    ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine)
+
+class FusedRMSNorm(_ApexArguments, nn.RMSNorm):
+    """torch's `RMSNorm`, with Apex's default `eps`. `memory_efficient` changes nothing."""
