@@ -13,6 +13,7 @@ from statistics import mean
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import surestep
 from surestep.cli.demo.data import Corpus
@@ -76,6 +77,19 @@ class Digits:
 TASKS = {"transformer": Text, "conv net": Digits}
 
 
+class WideProducts(TorchFunctionMode):
+    """Products of bf16 tensors as hardware does them: summed in fp32, then rounded once.
+
+    On a CPU without bf16 instructions, torch's own take ten times as long.
+    """
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function not in (F.linear, F.conv2d, torch.Tensor.matmul):
+            return function(*arguments, **options or {})
+        wide = (each.float() if torch.is_tensor(each) else each for each in arguments)
+        return function(*wide, **options or {}).to(arguments[0].dtype)
+
+
 def train(name, contender, seed):
     """The validation loss after each tenth of the run. The rate warms up, holds, and falls to zero."""
     torch.manual_seed(seed)
@@ -91,10 +105,12 @@ def train(name, contender, seed):
     for n in range(task.steps):
         optimizer.param_groups[0]["lr"] = task.lr * min(20 * (n + 1) / task.steps, 1, 2 - 2 * n / task.steps)
         optimizer.zero_grad()
-        task.loss(task.batch(n)).backward()
+        with WideProducts():
+            loss = task.loss(task.batch(n))
+        loss.backward()
         optimizer.step()
         if (n + 1) % (task.steps // POINTS) == 0:
-            with torch.no_grad():
+            with torch.no_grad(), WideProducts():
                 curve.append(task.loss(task.held_out).item())
     return curve
 

@@ -305,6 +305,33 @@ def test_eval_and_train_of_a_schedule_free_optimizer_lose_no_precision(backend):
     assert not hasattr(sgd(param), "eval")
 
 
+class Wrapper(torch.optim.Optimizer):
+    """Like Lookahead, it shares its groups with an inner optimizer, but not its state."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner = inner
+
+    def step(self):
+        self.inner.step()
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+        self.param_groups = self.inner.param_groups
+
+
+def test_an_optimizer_inside_a_wrapper_keeps_its_state_through_loads(backend):
+    param = parameter(0.0, torch.float16, grad=1.0)
+    optimizer = MasterWeights(Wrapper(torch.optim.SGD([param], lr=1, momentum=1)))
+    for _ in range(3):
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert param.item() == -(1 + 2 + 3)
+
+
 @pytest.mark.parametrize(
     ("inner", "message"),
     [

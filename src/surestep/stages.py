@@ -15,9 +15,10 @@ from surestep import norms, shards
 from surestep.distributed import own_part
 from surestep.errors import positive
 from surestep.kernels.backend import Backend, Partials
+from surestep.kernels.batched import scale_
 from surestep.kernels.choice import REFERENCE, backend_for, shapes
 from surestep.kernels.records import HALF, Clip, Decision, Reason
-from surestep.kernels.reference import FP32_MAX, scale_
+from surestep.kernels.reference import FP32_MAX
 from surestep.kernels.table import Integers, Table
 from surestep.kernels.transfer import fetch
 from surestep.optim.base import Keeper, Order, parameters

@@ -8,9 +8,9 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from surestep.kernels.batched import widened
 from surestep.kernels.choice import shapes
 from surestep.kernels.records import wide
-from surestep.kernels.reference import widened
 from surestep.kernels.table import Table
 
 # Tensors that stand in for `.grad`, by the `id` of their parameter: hashing a tensor is a Python call.

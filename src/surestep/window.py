@@ -24,8 +24,8 @@ import torch
 from torch import Tensor
 
 from surestep.errors import listing
+from surestep.kernels.batched import widened
 from surestep.kernels.records import HALF, Reason
-from surestep.kernels.reference import widened
 from surestep.optim.plan import overlapping
 from surestep.roster import Roster
 from surestep.shards import is_sharded, local

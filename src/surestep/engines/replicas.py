@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep.distributed import Ranks
+from surestep.kernels.batched import batches
 from surestep.kernels.choice import partition
 from surestep.kernels.records import HALF, Decision, wide
-from surestep.kernels.reference import batches
 from surestep.kernels.transfer import Readback
 from surestep.optim.base import Keeper, laid_out_like, parameters
 from surestep.precision import full_value

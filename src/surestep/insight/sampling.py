@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from surestep import norms, shards
+from surestep.kernels.batched import BATCH, widened
 from surestep.kernels.choice import shapes
 from surestep.kernels.records import Clip
-from surestep.kernels.reference import BATCH, widened
 from surestep.kernels.table import Table
 from surestep.kernels.transfer import Readback, send
 from surestep.sums import gradients_of

@@ -16,6 +16,10 @@ def scaler_of(stepper: Stepper) -> Scaler:
     return stepper._scaler
 
 
+def rank_count(stepper: Stepper) -> int:
+    return stepper._engine.ranks.size
+
+
 def set_clip(stepper: Stepper, clip: Clip) -> None:
     """For a host that reads its limit anew at each update."""
     stepper._clip = clip

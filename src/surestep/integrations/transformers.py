@@ -26,6 +26,7 @@ from transformers.utils import is_sagemaker_mp_enabled
 
 from surestep import stages
 from surestep.errors import count
+from surestep.integrations._inside import rank_count, scaler_of, set_clip
 from surestep.integrations._state import Carrier
 from surestep.loss_scale import DynamicLossScale, LossScale, Scaler
 from surestep.optim import SGD, AdamW
@@ -135,7 +136,7 @@ class Trainer(transformers.Trainer):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "grad_norm" in logs and isinstance(self.optimizer, _GuardedOptimizer) and self.optimizer.carrier:
             logs = logs | {"skipped_updates": self.optimizer.carrier.extra["skipped"]}
-            if self.stepper._scaler.rule:
+            if scaler_of(self.stepper).rule:
                 logs["loss_scale"] = self.stepper.loss_scale
         super().log(logs, *args, **kwargs)
 
@@ -160,7 +161,7 @@ class Trainer(transformers.Trainer):
         """The stepper wants a micro-batch's mean, and its share of the window over all the ranks."""
         length = self.current_gradient_accumulation_steps
         empty = self._may_be_empty and bool(loss.isnan())  # a mean over no labels, which is no fault
-        weight = 0.0 if empty else 1 / (length * self.stepper._engine.ranks.size)
+        weight = 0.0 if empty else 1 / (length * rank_count(self.stepper))
         self.stepper.backward(loss * length, weight, **options)
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
@@ -169,7 +170,7 @@ class Trainer(transformers.Trainer):
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
         """The loop asks before the update and reads afterwards, so it gets a tensor that the update fills."""
         limit = self.args.max_grad_norm  # read each time, as the host does: a callback may change it
-        self.stepper._clip = stages.clipping(limit if limit > 0 else None, 2.0, None)
+        set_clip(self.stepper, stages.clipping(limit if limit > 0 else None, 2.0, None))
         return self._guarded().grad_norm
 
     def _guarded(self) -> _GuardedOptimizer:

@@ -40,7 +40,7 @@ def reals(tensors: Tensors) -> Tensors:
     return list(map(torch.view_as_real, tensors)) if tensors[0].is_complex() else tensors
 
 
-def constant(value: float, beside: Tensors) -> Tensor:
+def constant(value: float, beside: Sequence[Tensor]) -> Tensor:
     """A number for a foreach operation, which may otherwise convert it once for each tensor."""
     return torch.full((), value, dtype=beside[0].dtype, device=beside[0].device)
 
@@ -138,7 +138,8 @@ def heal(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
     """`healed`, in place. Weights are seldom written, and looking for that is much quicker than healing."""
     if not (rows := [row for row, weight in enumerate(weights) if weight.numel()]):
         return
-    runs, bounds = list(batches(rows, weights, _JOINED)), []
+    runs = list(batches(rows, weights, _JOINED))
+    bounds: Tensors = []
     for batch in runs:
         stored = _joined([_flat(weights[row]) for row in batch])
         rounded = _joined([_flat(masters[row]) for row in batch]).to(stored.dtype)

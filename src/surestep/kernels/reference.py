@@ -27,7 +27,6 @@ from surestep.kernels.batched import (
     reals,
     scale_,
     scaled,
-    widened,
 )
 from surestep.kernels.formats import load, noise_for, store
 from surestep.kernels.records import (
@@ -44,8 +43,6 @@ from surestep.kernels.records import (
     SGDRow,
 )
 from surestep.kernels.table import Table
-
-__all__ = ["BATCH", "FP32_MAX", "Reference", "batches", "scale_", "widened"]
 
 FP32_MAX = torch.finfo(torch.float32).max
 _NO_CHUNK = np.zeros((1, 2))
@@ -185,9 +182,14 @@ class Reference:
 
     def add(self, table: Table, factor: float | Tensor) -> None:
         gradients, totals = table.column(0), table.column(1)
-        if fresh := list(compress(totals, np.broadcast_to(table.tags, len(totals)))):
+        factor, fresh = float(factor), list(compress(totals, np.broadcast_to(table.tags, len(totals))))
+        if factor and len(fresh) == len(totals) and all(each.layout == torch.strided for each in gradients):
+            torch._foreach_copy_(fresh, list(gradients))  # fewer passes than zeroing and adding
+            scale_(fresh, factor)
+            return
+        if fresh:
             torch._foreach_zero_(fresh)
-        for batch in batches(range(len(totals)), totals, BATCH) if (factor := float(factor)) else ():
+        for batch in batches(range(len(totals)), totals, BATCH) if factor else ():
             parts = [gradients[at] for at in batch]
             if parts[0].dtype in HALF:  # foreach operations are quick only on one dtype
                 parts = scaled(parts, 1)

@@ -141,11 +141,14 @@ class MasterWeights(Keeper):
 
     def _swap(self, old: list[Tensor], new: list[Tensor]) -> None:
         replacement = dict(zip(map(id, old), new, strict=True))
-        for group in self.param_groups:
-            group["params"][:] = [replacement.get(id(param), param) for param in group["params"]]
-        for before, after in zip(old, new, strict=True):
-            if before in self.state:
-                self.state[after] = self.state.pop(before)
+        # A wrapper such as Lookahead holds another optimizer, with a state of its own.
+        wrapped = [each for each in vars(self.optimizer).values() if isinstance(each, Optimizer)]
+        for optimizer in self.optimizer, *wrapped:
+            for group in optimizer.param_groups:
+                group["params"][:] = [replacement.get(id(param), param) for param in group["params"]]
+            for before, after in zip(old, new, strict=True):
+                if before in optimizer.state:
+                    optimizer.state[after] = optimizer.state.pop(before)
 
     @torch.no_grad()
     def _write(self, change: Callable[[], Any], params: list[Tensor]) -> None:

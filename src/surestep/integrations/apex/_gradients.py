@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from surestep.kernels.batched import scale_, widened
 from surestep.kernels.records import HALF
-from surestep.kernels.reference import scale_, widened
 from surestep.optim.base import parameters
 from surestep.optim.plan import overlapping
 from surestep.shards import local

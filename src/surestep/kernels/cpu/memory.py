@@ -37,10 +37,10 @@ _LINE = 64  # bytes in a cache line
 
 
 class Block(NamedTuple):
-    """Where `count` and `narrow` are constants, LLVM drops the masks and the other order."""
+    """Where `length` and `narrow` are constants, LLVM drops the masks and the other order."""
 
     start: int
-    count: int  # of the lanes that exist. The others load as 0
+    length: int  # how many lanes exist. The others load as 0
     narrow: bool  # whether the kernel reads and writes only `formats.NARROW`
 
 
