@@ -105,7 +105,7 @@ def test_importing_surestep_loads_neither_numba_nor_triton():
 def test_without_numba_the_reference_serves_and_says_so():
     script = """
         sys.modules["numba"] = None
-        update(steps=2)
+        update(size=4, steps=2)
         print(surestep.backend("cpu"))
     """
     line, name = run(script).splitlines()

@@ -141,8 +141,9 @@ def weights(trainer):
 
 
 WINDOWS = {"cumulative_iters": 3, "grad_clip": {"max_norm": 0.5}}
+# The host empties its default hooks for the whole process, once it has read a config that has no `hooks`.
 CHECKPOINTS = {
-    "epoch_1": {},
+    "epoch_1": {"checkpoint": {"period": {"interval": 1}}},
     "iter_4": {"checkpoint": {"period": {"save_strategy": "by_step", "interval": 4}}},
 }
 

@@ -103,7 +103,8 @@ def test_a_nan_batch_is_a_logged_skip_and_the_schedule_waits(bad, why, tmp_path,
 
 def test_one_nan_batch_ruins_the_stock_run_and_only_costs_ours_its_window(tmp_path):
     data, options = sentences(24, poisoned=[8]), {"lr_scheduler_type": "constant_with_warmup"}
-    assert weights(trained(on_text(gpt(), data, tmp_path, kind=Stock, **options))).isnan().all()
+    ruined = trained(on_text(gpt(), data, tmp_path, kind=Stock, **options)).model
+    assert all(param.isnan().all() for param in ruined.parameters() if param.requires_grad)
     ours = trained(on_text(gpt(), data, tmp_path, **options))
     without = trained(on_text(gpt(), data[:6] + data[12:], tmp_path, **options))
     assert torch.equal(weights(ours), weights(without))

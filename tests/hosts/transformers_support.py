@@ -64,6 +64,8 @@ def gpt(dtype=torch.float32, dropout=0.0):
     sizes = {"vocab_size": 32, "n_positions": 16, "n_embd": 16, "n_layer": 1, "n_head": 2}
     config = transformers.GPT2Config(**sizes, **drops, bos_token_id=0, eos_token_id=0)
     model = transformers.GPT2LMHeadModel(config).to(dtype)
+    # The keys' bias has no effect. Its gradient is rounding error, of which Adafactor makes whole steps.
+    model.transformer.h[0].attn.c_attn.bias.requires_grad_(False)
     model.transformer.wte.register_forward_hook(
         lambda _, inputs, output: output * torch.where(inputs[0] == POISON, math.nan, 1)[..., None].to(dtype)
     )
@@ -146,4 +148,4 @@ def assert_same_run(ours, stock):
     for key in "loss", "grad_norm", "learning_rate":
         assert logged(ours, key)
         torch.testing.assert_close(logged(ours, key), logged(stock, key), rtol=1e-5, atol=0)
-    assert (weights(ours) - weights(stock)).norm() / weights(stock).norm() < 1e-4
+    assert (weights(ours) - weights(stock)).norm() / weights(stock).norm() < 1e-5

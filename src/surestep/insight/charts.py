@@ -106,7 +106,8 @@ def _cells(statistic: str, values: Any) -> go.Heatmap:
         return cells.update(
             z=values, zmin=0, zmax=1, colorbar=bar, hovertemplate=where + ": %{z:.1%}<extra></extra>"
         )
-    exponents = np.log10(np.where(values > 0, values, np.nan))  # a norm of 0 is left blank
+    # A norm of 0 is left blank. In fp32, some CPUs miss the exponent of a power of ten.
+    exponents = np.log10(np.where(values > 0, values, np.nan), dtype=np.float64).astype(np.float32)
     known = exponents[~np.isnan(exponents)]
     low, high = (int(np.floor(known.min())), int(np.ceil(known.max()))) if len(known) else (0, 0)
     ticks = range(low, high + 1, (high - low) // 8 + 1)
