@@ -69,13 +69,14 @@ def kill_saves(path):
 
     torch.set_num_threads(1)
     (model, stepper), reader = build(micro_batches=5, width=512), build(width=512)
-    names = {"open", "write_record", "write_end_of_file", "flush", "fsync", "replace", "unlink"}
+    # torch calls `nbytes` before each record. Python 3.10's profiler does not see `write_record` itself.
+    names = {"open", "nbytes", "write_end_of_file", "flush", "fsync", "replace", "unlink"}
     calls = []
 
     def save(number, fatal_call=None):
         def watch(frame, event, function):
-            # Counted from the first write, since the sweep before it depends on what the last kill left.
-            if event == "c_call" and function.__name__ in (names if calls else {"write_record"}):
+            # Counted from the pickling, since the sweep before it depends on what the last kill left.
+            if event == "c_call" and function.__name__ in (names if calls else {"dump"}):
                 if len(calls) == fatal_call:
                     os.kill(os.getpid(), signal.SIGKILL)
                 calls.append(function.__name__)
@@ -88,6 +89,7 @@ def kill_saves(path):
 
     save(0), save(0)
     total, size = len(calls), path.stat().st_size
+    assert total >= 25, calls
     moments = [(call, None) for call in [*np.linspace(0, total - 9, 17, dtype=int), *range(total - 8, total)]]
     moments += [(None, int(byte)) for byte in np.linspace(1, size - 200, 25)]
     last, outcomes = 0, set()
