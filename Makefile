@@ -26,7 +26,7 @@ wheel:
 	$(PYTHON) scripts/check_install.py
 
 quick: $(VENV)/.installed-test
-	$(BIN)/pytest -q -m "not slow" --ignore tests/hosts
+	$(BIN)/pytest -q -m "not slow" --ignore tests/integrations
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

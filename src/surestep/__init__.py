@@ -4,16 +4,16 @@ from surestep import groups
 from surestep.checkpoint import load, save
 from surestep.config import build
 from surestep.errors import CheckpointError, DivergenceError
-from surestep.guard import guarded_step
 from surestep.insight.diagnose import diagnose
 from surestep.insight.finding import Finding
-from surestep.insight.recorder import Recorder
 from surestep.kernels.choice import backend
 from surestep.loss_scale import DynamicLossScale
 from surestep.optim import SGD, Adam, AdamW, MasterWeights
-from surestep.precision import cast
+from surestep.optim.precision import cast
+from surestep.recording.recorder import Recorder
 from surestep.report import Outcome, Report
 from surestep.stepper import Stepper
+from surestep.update.guard import guarded_step
 
 __all__ = [
     "SGD",

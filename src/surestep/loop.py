@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Generic
 import torch
 from torch import Tensor
 
-from surestep import rng
+from surestep.common import rng
 from surestep.errors import DivergenceError, log, log_once
 from surestep.insight.diagnose import explain
-from surestep.lockstep import Batch, Turn, turns
-from surestep.micro_batch import loss_and_weight
+from surestep.replay.rewind import Buffers, Kept, random_state_kept
+from surestep.replay.uneven_batches import Batch, Turn, turns
 from surestep.report import Report
-from surestep.rewind import Buffers, Kept, random_state_kept
+from surestep.training.micro_batch import loss_and_weight
 
 if TYPE_CHECKING:
     from surestep.stepper import Stepper

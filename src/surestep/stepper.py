@@ -12,30 +12,30 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from surestep import stages
-from surestep.checkpoint.refinement import Refinement
 from surestep.checkpoint.state import Parts, gather, restore
-from surestep.engines import engine_for
+from surestep.common.torch_private import eager
+from surestep.common.transfer import refuse_capture
 from surestep.errors import count
-from surestep.hooks import GradientHook, GradientHooks
 from surestep.insight.tracing.sandbox import refuse_in_diagnosis
 from surestep.kernels.records import Decision
-from surestep.kernels.transfer import refuse_capture
-from surestep.lockstep import Batch
 from surestep.loop import Loop, LossFunction
 from surestep.loss_scale import LossScale, Scaler
-from surestep.micro_batch import check_loss, checked_weight
 from surestep.optim.base import optimizer_list
-from surestep.penalty import scaled_grad
-from surestep.precision import Model, as_module, cast, fp32_weights, precision_named, with_masters
-from surestep.progress import Progress
+from surestep.optim.precision import Model, as_module, cast, fp32_weights, precision_named, with_masters
+from surestep.replay.uneven_batches import Batch
 from surestep.report import Report
-from surestep.roster import Roster
-from surestep.running_stats import RunningStats
-from surestep.schedule import Schedule
-from surestep.torch_private import eager
-from surestep.watchers import Update, Watchers
-from surestep.window import Totals
+from surestep.training.engines import engine_for
+from surestep.training.hooks import GradientHook, GradientHooks
+from surestep.training.micro_batch import check_loss, checked_weight
+from surestep.training.parameter_index import ParameterIndex
+from surestep.training.penalty import scaled_grad
+from surestep.training.pending_masters import PendingMasters
+from surestep.training.progress import Progress
+from surestep.training.running_stats import RunningStats
+from surestep.training.schedule import Schedule
+from surestep.training.watchers import Update, Watchers
+from surestep.training.window import Totals
+from surestep.update import stages
 
 
 class Stepper:
@@ -81,16 +81,16 @@ class Stepper:
         self._precision = precision_named(precision)
         self._clip = stages.clipping(clip_norm, norm_type, clip_value)
         self._progress = Progress(Schedule(scheduler, optimizers), max_skips)
-        self._roster = Roster(self._model, optimizers)
-        self._engine.admit(self._roster)
-        fp16 = self._engine.uses_fp16 or self._precision.uses_fp16(self._roster.everything)
+        self._index = ParameterIndex(self._model, optimizers)
+        self._engine.admit(self._index)
+        fp16 = self._engine.uses_fp16 or self._precision.uses_fp16(self._index.everything)
         self._scaler = Scaler(loss_scale, fp16)
         # Last, so that a refused argument leaves the model as it was.
         self._optimizers = cast(self._model, optimizers, precision, keep_fp32)
-        self._engine.align(self._roster, self._optimizers)
+        self._engine.align(self._index, self._optimizers)
 
         self._window, self._stats, self._hooks = self._engine.window(), RunningStats(), GradientHooks()
-        self._refinement, self._watchers = Refinement(), Watchers()
+        self._refinement, self._watchers = PendingMasters(), Watchers()
         self._updating = False
         self._survey()
         weakref.finalize(self, self._window.warn_if_open)
@@ -139,7 +139,7 @@ class Stepper:
                     last or self._window.micro_batches + 1 >= self.accumulate
                 ):
                     stack.enter_context(context)
-            for kind in self._roster.device_types if self._precision.autocast else ():
+            for kind in self._index.device_types if self._precision.autocast else ():
                 stack.enter_context(torch.autocast(kind, self._precision.autocast))
             yield
 
@@ -156,13 +156,13 @@ class Stepper:
         window = self._window
         if not window.micro_batches:
             self._resurvey()
-        weight = checked_weight(weight, self._roster)
+        weight = checked_weight(weight, self._index)
         with self._working():
             self._stats.before_backward()
             if window.micro_batches:
-                window.verify(self._roster)
+                window.verify(self._index)
             else:
-                window.open(self._roster, self.accumulate)
+                window.open(self._index, self.accumulate)
             try:
                 window.add(loss, weight, self._scaler.scale, options)
             finally:
@@ -217,7 +217,7 @@ class Stepper:
         parts = self._parts()
         if self._window.micro_batches:
             with self._working():
-                self._window.verify(self._roster)
+                self._window.verify(self._index)
                 self._window.remember()
         return gather(parts)
 
@@ -232,7 +232,7 @@ class Stepper:
         self._resurvey()
         self._refinement.apply()
         stateful = self._progress, self._scaler, self._window, self._stats, self._refinement
-        return Parts(self._model, self._roster, self._optimizers, *stateful, self._engine)
+        return Parts(self._model, self._index, self._optimizers, *stateful, self._engine)
 
     @eager
     def _update(self, replays: int = 0, replay: Callable[[Report], bool] | None = None) -> Report | None:
@@ -242,14 +242,14 @@ class Stepper:
             self._engine.rest()
             self._refinement.finish()
             self._resurvey()
-            self._window.verify(self._roster)
-            scale, names = self._scaler.scale, self._roster.names
+            self._window.verify(self._index)
+            scale, names = self._scaler.scale, self._index.names
             totals = self._window.close(scale, self._mean)
             sources, measurement, decision = self._judge(totals)
             report = self._progress.report(totals, measurement, decision, scale, names, replays)
             deferred = measurement.decider.defers
             if stands := not (replay and replay(report)):
-                update = Update(report, self._roster, sources, measurement, decision, scale, totals.weight)
+                update = Update(report, self._index, sources, measurement, decision, scale, totals.weight)
                 self._watchers.tell(update)
                 stages.apply(sources, decision, deferred)
             self._scaler.follow(decision[0])
@@ -268,7 +268,7 @@ class Stepper:
 
         sources, measurement, decision = judge(totals.factor)
         if self._hooks and not Decision.read(decision).reason:
-            self._hooks.run(self._roster, self._window.sums, float(totals.factor))
+            self._hooks.run(self._index, self._window.sums, float(totals.factor))
             return judge(1.0)
         return sources, measurement, decision
 
@@ -285,25 +285,25 @@ class Stepper:
         self._stats.after_pass()
 
     def _resurvey(self) -> None:
-        if self._engine.at_rest() and not self._roster.holds(self._optimizers):
+        if self._engine.at_rest() and not self._index.holds(self._optimizers):
             self._survey()
 
     @torch.inference_mode(False)  # an evaluation may come first, and what is made here is written later
     def _survey(self) -> None:
         """Catch up with a model that has moved, or gained or lost parameters."""
-        roster = Roster(self._model, self._optimizers, self._roster)
+        index = ParameterIndex(self._model, self._optimizers, self._index)
         if (
             self._scaler.automatic
             and not self._scaler.rule
-            and any(p.dtype == torch.float16 for p in roster.everything)
+            and any(p.dtype == torch.float16 for p in index.everything)
         ):
             raise RuntimeError(
                 "the model became fp16 after its stepper chose not to scale the loss; cast it first"
             )
-        self._engine.admit(roster)
-        self._roster = roster
+        self._engine.admit(index)
+        self._index = index
         self._optimizers = [with_masters(optimizer, {}) for optimizer in self._optimizers]
-        self._scaler.move(roster.home)
+        self._scaler.move(index.home)
         self._stats.watch(self._model)
 
     def _refuse_reentry(self) -> None:
@@ -333,7 +333,7 @@ class Stepper:
     def _without_autocast(self) -> ExitStack:
         """An enclosing region would change the dtypes of a backward pass, or of Muon's products."""
         stack = ExitStack()
-        for kind in self._roster.device_types:
+        for kind in self._index.device_types:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         return stack

@@ -8,13 +8,13 @@ from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from surestep import rng
 from surestep.checkpoint import archive, folder, header, spread, weights
 from surestep.checkpoint.state import Loading, Parts, about, whole_or_absent
 from surestep.checkpoint.values import plain, revived
-from surestep.distributed import Ranks
+from surestep.common import rng
 from surestep.errors import CheckpointError
-from surestep.shards import any_sharded
+from surestep.parallel.ranks import Ranks
+from surestep.parallel.shards import any_sharded
 
 if TYPE_CHECKING:
     from surestep.stepper import Stepper
@@ -41,7 +41,7 @@ def save(
         trained.append({"model": weights.gather(part.model, frozen, stepped), "stepper": state})
     random = [plain(rng.state(), "the random state")]
     content = {**header.header(header.FILE), "trained": trained, "random": random, "extra": extra}
-    if ranks.size > 1 or folder.is_ours(file) or any(any_sharded(part.roster.everything) for part in parts):
+    if ranks.size > 1 or folder.is_ours(file) or any(any_sharded(part.index.everything) for part in parts):
         spread.write(file, ranks, content, parts)
     else:
         archive.write(file, content)

@@ -22,9 +22,9 @@ from torch import Tensor
 
 from surestep.checkpoint import header
 from surestep.checkpoint.atomic import replacing
-from surestep.distributed import Ranks
+from surestep.common.torch_private import stored_files
 from surestep.errors import CheckpointError
-from surestep.torch_private import stored_files
+from surestep.parallel.ranks import Ranks
 
 _INDEX, _SUMS, _PREFIX = ".metadata", "checksums.json", "surestep-"
 _SAVES = _PREFIX + "[0-9a-f]" * 16

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from surestep.common.names import state_names
 from surestep.errors import CheckpointError, listing
-from surestep.names import state_names
 
 Shapes = Mapping[str, Sequence[int] | None]
 

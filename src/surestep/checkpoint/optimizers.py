@@ -12,15 +12,15 @@ from torch.optim import Optimizer
 
 from surestep.checkpoint.matching import Names, match
 from surestep.checkpoint.values import plain, revived
-from surestep.distributed import is_partitioned, own_part
+from surestep.common.dtypes import HALF
 from surestep.errors import CheckpointError
-from surestep.kernels.records import HALF
-from surestep.optim.base import MASTER, Keeper, parameters
+from surestep.optim.base import MASTER, MasterOptimizer, parameters
 from surestep.optim.fused import Fused
 from surestep.optim.masters import MasterWeights
 from surestep.optim.storage import OPTIONS, SCALES, SEED, decoded, untied
-from surestep.schedule import innermost
-from surestep.shards import cut_like, is_sharded
+from surestep.parallel.ranks import is_partitioned, own_part
+from surestep.parallel.shards import cut_like, is_sharded
+from surestep.training.schedule import innermost
 
 Record = dict[str, Any]
 
@@ -74,7 +74,7 @@ def _gather(optimizer: Optimizer, names: Names) -> tuple[Record, dict[str, Tenso
         record["groups"].append({"params": members, "options": options, "storage": storage})
         for name, key in zip(members, packed["params"], strict=True):
             entry = entries.pop(key, {})
-            if isinstance(optimizer, Keeper) and isinstance(entry, dict) and MASTER in entry:
+            if isinstance(optimizer, MasterOptimizer) and isinstance(entry, dict) and MASTER in entry:
                 entry = {**entry}
                 masters[name] = entry.pop(MASTER).detach()
             if not isinstance(entry, dict) or entry:
@@ -149,7 +149,7 @@ def restore(
         restore(own_part(optimizer), record, order, names, masters, recast)
         _copy_options(own_part(optimizer).param_groups, optimizer)
         return
-    copy = not isinstance(optimizer, Keeper)  # torch's would keep the tensors that it is given
+    copy = not isinstance(optimizer, MasterOptimizer)  # torch's would keep the tensors that it is given
     saved = {k: _fitted(k, names.tensors.get(k), v) for k, v in names.rekeyed(record["state"]).items()}
     entries, groups = revived(record["shared"]), []
     keys = {param: key for key, param in enumerate(parameters(optimizer))}
@@ -165,7 +165,7 @@ def restore(
                 entries[key] = revived(saved[name], copy)
                 if storage and not isinstance(optimizer, Fused):  # as the torch namesake keeps it
                     entries[key] = {k: v for k, v in decoded(name, entries[key]).items() if k != SEED}
-            if isinstance(optimizer, Keeper) and param.dtype in HALF and name in masters:
+            if isinstance(optimizer, MasterOptimizer) and param.dtype in HALF and name in masters:
                 master = masters[name]
                 if storage.get("master") == "split" and (name in recast or not isinstance(optimizer, Fused)):
                     master = untied(master.float(), away=name not in recast)  # only bf16 was really split

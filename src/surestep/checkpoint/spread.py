@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surestep import shards
 from surestep.checkpoint import archive, folder, header
 from surestep.checkpoint.matching import Names
 from surestep.checkpoint.optimizers import has_blocks
 from surestep.checkpoint.state import Parts
-from surestep.distributed import Ranks, is_partitioned, own_part
 from surestep.errors import CheckpointError
 from surestep.optim.base import parameters
+from surestep.parallel import shards
+from surestep.parallel.ranks import Ranks, is_partitioned, own_part
 
 _KEY = "surestep.tensor"  # the only key of a dict that stands for a tensor
 

@@ -11,30 +11,30 @@ from torch.optim import Optimizer
 
 from surestep.checkpoint import header, optimizers
 from surestep.checkpoint.matching import Names, match, match_kinds, shapes
-from surestep.checkpoint.refinement import Refinement
 from surestep.checkpoint.values import plain, revived
-from surestep.engines import Engine
+from surestep.common.dtypes import HALF
 from surestep.errors import CheckpointError
-from surestep.kernels.records import HALF
 from surestep.loss_scale import Scaler
-from surestep.progress import Progress
-from surestep.roster import Roster
-from surestep.running_stats import RunningStats
-from surestep.shards import cut_like, local
-from surestep.window import Window
+from surestep.parallel.shards import cut_like, local
+from surestep.training.engines import Engine
+from surestep.training.parameter_index import ParameterIndex
+from surestep.training.pending_masters import PendingMasters
+from surestep.training.progress import Progress
+from surestep.training.running_stats import RunningStats
+from surestep.training.window import Window
 
 
 class Parts(NamedTuple):
-    """A stepper at rest: its last update settled, and its roster up to date."""
+    """A stepper at rest: its last update settled, and its index up to date."""
 
     model: nn.Module
-    roster: Roster
+    index: ParameterIndex
     optimizers: list[Optimizer]
     progress: Progress
     scaler: Scaler
     window: Window
     stats: RunningStats
-    refinement: Refinement
+    refinement: PendingMasters
     engine: Engine
 
 
@@ -47,7 +47,7 @@ _HALF = {dtype_name(dtype): dtype for dtype in HALF}
 
 def gather(parts: Parts) -> dict[str, Any]:
     """The state. Its large tensors are the live ones, not copies."""
-    names, roster = Names(parts.model), parts.roster
+    names, index = Names(parts.model), parts.index
     gathered = [optimizers.gather(optimizer, names) for optimizer in parts.optimizers]
     return {
         **header.header(header.STATE),
@@ -56,7 +56,7 @@ def gather(parts: Parts) -> dict[str, Any]:
         **parts.progress.state(),
         "parameters": {
             name: {"shape": list(param.shape), "dtype": dtype_name(param.dtype)}
-            for name, param in zip(roster.names, roster.optimized, strict=True)
+            for name, param in zip(index.names, index.optimized, strict=True)
         },
         "masters": {name: master for _, masters in gathered for name, master in masters.items()},
         "optimizers": [record for record, _ in gathered],
@@ -67,7 +67,7 @@ def gather(parts: Parts) -> dict[str, Any]:
             )
         ],
         "loss_scale": parts.scaler.state(),
-        "window": parts.window.state(roster),
+        "window": parts.window.state(index),
         "running_stats": {names.of[buffer]: saved for buffer, saved in parts.stats.state().items()},
     }
 
@@ -108,7 +108,7 @@ class Loading:
     def __init__(self, parts: Parts, state: Any) -> None:
         header.check(state, header.STATE)
         self.parts, self.state, self.names = parts, state, Names(parts.model)
-        self.params = dict(zip(parts.roster.names, parts.roster.optimized, strict=True))
+        self.params = dict(zip(parts.index.names, parts.index.optimized, strict=True))
         self.described, self.masters, self.stats = (
             self.names.rekeyed(state[key]) for key in ("parameters", "masters", "running_stats")
         )
@@ -178,7 +178,7 @@ class Loading:
         parts.progress.load(state)
         parts.scaler.load(state["loss_scale"])
         rescale = float(parts.scaler.scale) / state["loss_scale"]["scale"]
-        parts.window.load(self.window, parts.roster, rescale, bool(self.recast))
+        parts.window.load(self.window, parts.index, rescale, bool(self.recast))
         parts.window.agree(state.get("agreement"))
         stats = {self.names.tensors[name]: saved for name, saved in self.stats.items()}
         parts.stats.load(stats, bool(self.window), model_loaded)

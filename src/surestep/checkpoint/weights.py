@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from surestep.checkpoint.matching import match, shapes
-from surestep.names import state_names
-from surestep.shards import cut_like
+from surestep.common.names import state_names
+from surestep.parallel.shards import cut_like
 
 
 def _named(model: nn.Module) -> dict[str, Any]:

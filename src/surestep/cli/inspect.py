@@ -14,8 +14,8 @@ from torch import Tensor
 
 from surestep.checkpoint import files, folder
 from surestep.checkpoint.state import about
-from surestep.distributed import Ranks
 from surestep.errors import CheckpointError, listing
+from surestep.parallel.ranks import Ranks
 
 Row = tuple[str, str]
 

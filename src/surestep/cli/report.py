@@ -26,9 +26,9 @@ def report(
         _fail(
             'a report needs Plotly, which comes with the extra "report": in a clone, pip install ".[report]"'
         )
-    from surestep.insight.history import read  # not at the top: the other commands need none of it
-    from surestep.insight.page import page
-    from surestep.insight.remarks import remarks
+    from surestep.recording.history import read  # not at the top: the other commands need none of it
+    from surestep.recording.page import page
+    from surestep.recording.remarks import remarks
 
     try:
         history = read(path)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from surestep.precision import Model, as_module
+from surestep.optim.precision import Model, as_module
 from surestep.stepper import Stepper
 
 __all__ = ["build"]

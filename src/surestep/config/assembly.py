@@ -12,7 +12,7 @@ from surestep.config.optimizers import OptimizerPlan
 from surestep.config.schedulers import schedulers
 from surestep.config.schema import Count, Number, NumberOrInfinity, as_written, blame, checked, fields_of
 from surestep.loss_scale import DynamicLossScale
-from surestep.precision import PRECISIONS
+from surestep.optim.precision import PRECISIONS
 from surestep.stepper import Stepper
 
 _Section = as_written(Any | None)  # checked by the code that builds it

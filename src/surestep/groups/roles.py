@@ -9,8 +9,8 @@ from typing import Literal, get_args
 from torch import nn
 from torch.nn.utils import parametrize
 
+from surestep.common.names import owners
 from surestep.errors import listing
-from surestep.names import owners
 
 Role = Literal["bias", "norm", "embedding", "weight"]
 ROLES: tuple[Role, ...] = get_args(Role)

@@ -1,1 +1,1 @@
-"""What a run is doing, and why it went wrong."""
+"""The diagnosis: which layer and line made a loss or a gradient not finite."""

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from surestep.engines.fsdp import Sharded
+from surestep.common.dtypes import HALF
 from surestep.insight.finding import Evidence, Finding, finding_from
-from surestep.insight.tracing.pact import Pact
+from surestep.insight.tracing.failure_sync import FailureSync
 from surestep.insight.tracing.rerun import Result, rerun
 from surestep.insight.tracing.tensors import bad_in, tensors_in
-from surestep.kernels.records import HALF
 from surestep.loss_scale import DynamicLossScale
-from surestep.micro_batch import loss_and_weight
-from surestep.rewind import Kept
+from surestep.replay.rewind import Kept
+from surestep.training.engines.fsdp import Sharded
+from surestep.training.micro_batch import loss_and_weight
 
 if TYPE_CHECKING:
-    from surestep.lockstep import Batch, Turn
     from surestep.loop import LossFunction
+    from surestep.replay.uneven_batches import Batch, Turn
     from surestep.stepper import Stepper
 
 __all__ = ["diagnose", "explain"]
@@ -35,12 +35,12 @@ def diagnose(stepper: Stepper, loss_fn: LossFunction[Batch], batch: Batch) -> Fi
     a rank may call it alone. Under FSDP2, or if the pass has collectives of its own, all ranks must call it,
     and they get the same finding.
     """
-    if not hasattr(stepper, "_roster"):
+    if not hasattr(stepper, "_index"):
         raise ValueError(f"stepper: got a {type(stepper).__name__}; give the Stepper that trains the model")
     if not callable(loss_fn):
         raise ValueError(f"loss_fn: got a {type(loss_fn).__name__}; give a function from a batch to its loss")
-    pact = Pact(stepper._engine.ranks, joined=isinstance(stepper._engine, Sharded))
-    return _examine(stepper, loss_fn, Kept(batch, deep=False), pact)
+    sync = FailureSync(stepper._engine.ranks, joined=isinstance(stepper._engine, Sharded))
+    return _examine(stepper, loss_fn, Kept(batch, deep=False), sync)
 
 
 def explain(stepper: Stepper, loss_fn: LossFunction[Batch], held: Sequence[tuple[Kept[Batch], Turn]]) -> str:
@@ -48,34 +48,34 @@ def explain(stepper: Stepper, loss_fn: LossFunction[Batch], held: Sequence[tuple
 
     Every rank calls it, with equally many, and gets the same text.
     """
-    pact = Pact(stepper._engine.ranks, joined=True)
+    sync = FailureSync(stepper._engine.ranks, joined=True)
 
     def weightless(batch: Batch) -> tuple[Tensor, float]:
         return loss_and_weight(loss_fn(batch))[0], 0.0
 
     try:
         for number, (kept, turn) in enumerate(held, 1):
-            if finding := _examine(stepper, weightless if turn.filler else loss_fn, kept, pact):
+            if finding := _examine(stepper, weightless if turn.filler else loss_fn, kept, sync):
                 which = f"micro-batch {number} of {len(held)}" if len(held) > 1 else "its batch"
                 return f"The last window was rerun, and {which} shows why.\n{finding}"
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
-        return f"The last window could not be rerun to find the cause ({_first(pact, failure)})."
+        return f"The last window could not be rerun to find the cause ({_first(sync, failure)})."
     return (
         "No rerun of the last window showed a fault. It may lie in the sum over micro-batches or ranks, in a "
         "gradient hook or in compiled code, or the loss scale may have fallen far enough by now."
     )
 
 
-def _first(pact: Pact, text: str) -> str:
+def _first(sync: FailureSync, text: str) -> str:
     try:
-        return pact.ranks.value_of(0, text)
+        return sync.ranks.value_of(0, text)
     except Exception:  # it is the group that has failed
         return text
 
 
-def _examine(stepper: Stepper, loss_fn: LossFunction[Batch], kept: Kept[Batch], pact: Pact) -> Finding:
-    """Every choice rests on what all the ranks of the pact found, so they make the same passes."""
+def _examine(stepper: Stepper, loss_fn: LossFunction[Batch], kept: Kept[Batch], sync: FailureSync) -> Finding:
+    """Every choice rests on what all the ranks in `sync` found, so they make the same passes."""
     stepper._refuse_reentry()
     stepper._engine.rest()
     stepper._refinement.apply()
@@ -83,8 +83,8 @@ def _examine(stepper: Stepper, loss_fn: LossFunction[Batch], kept: Kept[Batch], 
         stepper._resurvey()
 
     def attempt(scale: float, fp32: bool = False) -> Result:
-        own = rerun(stepper, loss_fn, kept, pact, scale, fp32)
-        results = pact.ranks.values(own)
+        own = rerun(stepper, loss_fn, kept, sync, scale, fp32)
+        results = sync.ranks.values(own)
         if len(results) == 1:
             return own
         # What is unknown to one rank may have come from another.
@@ -104,8 +104,8 @@ def _examine(stepper: Stepper, loss_fn: LossFunction[Batch], kept: Kept[Batch], 
             safe_scale = scale / 2**halvings
     in_fp32 = _in_fp32(attempt) if result.origin else None
 
-    inputs = pact.ranks.values([path for path, tensor in tensors_in(kept.batch()) if bad_in(tensor)])
-    shards = pact.ranks.values([name for param, name in stepper._roster.name_of.items() if bad_in(param)])
+    inputs = sync.ranks.values([path for path, tensor in tensors_in(kept.batch()) if bad_in(tensor)])
+    shards = sync.ranks.values([name for param, name in stepper._index.name_of.items() if bad_in(param)])
     weights = list(dict.fromkeys(chain(*shards)))
     return finding_from(Evidence(result, inputs[result.rank or 0], weights, scale, in_fp32, safe_scale))
 

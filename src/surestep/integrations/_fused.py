@@ -7,11 +7,16 @@ from itertools import chain
 import torch
 from torch.optim import Optimizer
 
+from surestep.common.torch_private import (
+    load_state_dict_hooks,
+    mark_stepped,
+    state_dict_hooks,
+    step_is_watched,
+)
 from surestep.optim.adam import Adam, AdamW
 from surestep.optim.fused import Fused
 from surestep.optim.masters import _widen_half_state
 from surestep.optim.sgd import SGD
-from surestep.torch_private import load_state_dict_hooks, mark_stepped, state_dict_hooks, step_is_watched
 
 _NAMESAKES: dict[type[Optimizer], type[Fused]] = {
     torch.optim.Adam: Adam,

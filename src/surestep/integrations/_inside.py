@@ -42,7 +42,7 @@ def put_back(stepper: Stepper) -> None:
 def in_grad(stepper: Stepper) -> Iterator[None]:
     """Inside a gradient hook: show the window's fp32 sums as `.grad`, and take back what is done to them."""
     held = stepper._window.sums.held
-    params = [param for param in stepper._roster.optimized if id(param) in held]
+    params = [param for param in stepper._index.optimized if id(param) in held]
     for param in params:
         total = held[id(param)]
         param.grad = total.to(param.dtype, copy=True) if total.is_sparse else torch.empty_like(param)

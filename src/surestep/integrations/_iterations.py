@@ -9,13 +9,13 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep import stages
 from surestep.errors import DivergenceError, log
 from surestep.integrations._inside import set_clip
 from surestep.integrations._state import Carrier
 from surestep.kernels.records import Clip
 from surestep.report import Report
 from surestep.stepper import Stepper
+from surestep.update import stages
 
 DONE = "iterations"  # in a carrier's `extra`: how many lie behind its state
 GradClip = Mapping[str, Any] | None

@@ -27,11 +27,11 @@ from torch.optim import Optimizer
 
 from surestep.checkpoint import header
 from surestep.checkpoint.optimizers import gathering
-from surestep.engines.replicas import average
-from surestep.engines.shared import Shared
 from surestep.errors import CheckpointError, log
 from surestep.optim.masters import MasterWeights
 from surestep.stepper import Stepper
+from surestep.training.engines.replicas import average
+from surestep.training.engines.shared import Shared
 
 KEY = "surestep"
 _FORMAT = 1
@@ -78,13 +78,13 @@ class Carrier:
         It is a collective, and holds until the next micro-batch. The update changes by rounding at most.
         In one process, or between windows, it does nothing.
         """
-        engine, window, roster = self.stepper._engine, self.stepper._window, self.stepper._roster
+        engine, window, index = self.stepper._engine, self.stepper._window, self.stepper._index
         if not isinstance(engine, Shared) or not self.micro_batches or self._is_shared():
             return
         with self.stepper._working():
-            window.verify(roster)
+            window.verify(index)
             window._set_aside()
-            average(self._ranks, engine.unaveraged(roster.optimized), window.sums)
+            average(self._ranks, engine.unaveraged(index.optimized), window.sums)
             window.remember()
         state = self._state()
         own = {key: state["window"][key] for key in _TALLIES}

@@ -21,6 +21,7 @@ from modelscope.trainers.hooks.builder import HOOKS
 from modelscope.trainers.hooks.optimizer.base import OptimizerHook, OptimizerProcessor
 from torch.nn.parallel import DistributedDataParallel
 
+from surestep.common.torch_private import has_comm_hook
 from surestep.errors import count
 from surestep.integrations._fused import fused
 from surestep.integrations._iterations import DONE, GradClip, Iterations
@@ -29,7 +30,6 @@ from surestep.integrations.apex import amp
 from surestep.integrations.apex._driver import stepper_arguments
 from surestep.integrations.apex._options import options_for
 from surestep.stepper import Stepper
-from surestep.torch_private import has_comm_hook
 
 __all__ = ["ApexAMPOptimizerHook", "ApexOptimizerProcessor"]
 

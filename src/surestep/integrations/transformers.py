@@ -24,14 +24,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers.utils import is_sagemaker_mp_enabled
 
-from surestep import stages
 from surestep.errors import count
 from surestep.integrations._inside import rank_count, scaler_of, set_clip
 from surestep.integrations._state import Carrier
 from surestep.loss_scale import DynamicLossScale, LossScale, Scaler
 from surestep.optim import SGD, AdamW
-from surestep.precision import with_masters
+from surestep.optim.precision import with_masters
 from surestep.stepper import Stepper
+from surestep.update import stages
 
 __all__ = ["Trainer"]
 

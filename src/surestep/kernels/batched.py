@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from surestep.common.dtypes import wide
 from surestep.kernels.formats import healed, order_of
-from surestep.kernels.records import wide
 
 Tensors = list[Tensor]
 

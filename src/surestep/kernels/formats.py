@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from surestep.kernels.records import HALF, LARGEST_CODED, MIX, RANGE, SCALED, STRIDE
+from surestep.common.dtypes import HALF
+from surestep.kernels.records import LARGEST_CODED, MIX, RANGE, SCALED, STRIDE
 
 _SIGN = -0x80000000
 

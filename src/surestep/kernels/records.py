@@ -9,8 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-HALF = (torch.float16, torch.bfloat16)
-
 # The dtypes that kernels read and write, by the name of the format that stores them as they are.
 PLAIN = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -22,11 +20,6 @@ LARGEST_CODED = 0x7F70  # the top 16 bits at which an 8-bit moment saturates
 MIX = (0x85EBCA6B, 0xC2B2AE35)  # the multipliers of MurmurHash3's finalizer
 STRIDE = 0x9E3779BA  # even, and near 2**32 over the golden ratio: it spreads one hash over a block
 STOCHASTIC = frozenset({"bf16_stochastic", "int8", "uint8"})  # the formats that round with noise
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which values of `dtype` are summed and updated."""
-    return torch.float32 if dtype in HALF else dtype
 
 
 class Layout(NamedTuple):

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surestep.common.dtypes import HALF
 from surestep.kernels.backend import Partials
 from surestep.kernels.batched import (
     BATCH,
@@ -31,7 +32,6 @@ from surestep.kernels.batched import (
 from surestep.kernels.formats import load, noise_for, store
 from surestep.kernels.records import (
     GRADIENT,
-    HALF,
     SEED,
     STEP,
     WEIGHT,

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from surestep.common.dtypes import HALF, wide
+from surestep.common.names import group_names
+from surestep.common.torch_private import eager
 from surestep.errors import listing
 from surestep.kernels.choice import same_order
 from surestep.kernels.formats import healed
-from surestep.kernels.records import HALF, wide
-from surestep.names import group_names
-from surestep.sums import Held
-from surestep.torch_private import eager
+from surestep.optim.sums import Held
 
 MASTER = "master"  # the key of a master in a parameter's state
 
@@ -31,7 +31,7 @@ class Order(NamedTuple):
     whole: Optimizer | None = None  # under ZeRO, the optimizer of which this one is a partition
 
 
-class Keeper(Optimizer):
+class MasterOptimizer(Optimizer):
     """An optimizer that keeps the masters of its half parameters.
 
     Where hooks, a profiler or a subclass hang on the public `step`, a guarded update goes through it, and

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep import shards
+from surestep.common.names import group_names
 from surestep.kernels.records import WEIGHT, Decision
-from surestep.names import group_names
 from surestep.optim import storage
-from surestep.optim.base import MASTER, Keeper, Order, check_shape, parameters, saved_entries
+from surestep.optim.base import MASTER, MasterOptimizer, Order, check_shape, parameters, saved_entries
 from surestep.optim.plan import Plan, Prepared
 from surestep.optim.storage import RESIDUE, SEED, State
-from surestep.sums import Held, gradients_of
+from surestep.optim.sums import Held, gradients_of
+from surestep.parallel import shards
 
 Group = dict[str, Any]
 
@@ -36,7 +36,7 @@ def check_range(name: str, value: Any, below: float = math.inf) -> None:
         raise ValueError(f"{name}={value!r}: must be one number, {bounds}")
 
 
-class Fused(Keeper):
+class Fused(MasterOptimizer):
     _rule: ClassVar[str]
     _signature_option: ClassVar[str]  # an option that only the groups of this rule have
     _takes_sparse: ClassVar[bool] = False

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from surestep.common.dtypes import HALF
+from surestep.common.names import group_names
+from surestep.common.torch_private import load_state_dict_hooks, state_dict_hooks
 from surestep.kernels.formats import healed
-from surestep.kernels.records import HALF
-from surestep.names import group_names
 from surestep.optim.base import (
     MASTER,
-    Keeper,
+    MasterOptimizer,
     Order,
     check_shape,
     laid_out_like,
@@ -26,8 +27,7 @@ from surestep.optim.base import (
     refuse_shared,
     saved_entries,
 )
-from surestep.sums import Held, Sums
-from surestep.torch_private import load_state_dict_hooks, state_dict_hooks
+from surestep.optim.sums import Held, Sums
 
 # An optimizer that is wrapped again, by a second stepper, must go on from the same masters.
 _masters_of: WeakKeyDictionary[Optimizer, dict[Tensor, Tensor]] = WeakKeyDictionary()
@@ -44,7 +44,7 @@ def _widen_half_state(optimizer: Optimizer) -> None:
     widen_state(optimizer, [param for param in parameters(optimizer) if param.dtype in HALF])
 
 
-class MasterWeights(Keeper):
+class MasterWeights(MasterOptimizer):
     """Gives a foreign torch optimizer fp32 masters and fp32 state for its half parameters.
 
     `param_groups` and `state` are the inner optimizer's, and go on naming the model's parameters: the
@@ -53,7 +53,7 @@ class MasterWeights(Keeper):
 
     def __init__(self, optimizer: Optimizer) -> None:
         (optimizer,) = optimizer_list([optimizer])
-        if isinstance(optimizer, Keeper):
+        if isinstance(optimizer, MasterOptimizer):
             raise ValueError(f"optimizer: {type(optimizer).__name__} keeps its own masters; use it as it is")
         refuse_shared(parameters(optimizer), lambda: group_names(optimizer.param_groups))
         _widen_half_state(optimizer)

@@ -18,15 +18,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from surestep.common.names import group_names
+from surestep.common.torch_private import tensor_guard
+from surestep.common.transfer import refuse_capture
 from surestep.kernels.choice import PLAIN_TYPES, REFERENCE, fall_back, forced, partition, serving
 from surestep.kernels.records import GRADIENT, PLAIN, Layout
 from surestep.kernels.table import Integers, Shape, Table, address_of, addresses, device_of, geometry
-from surestep.kernels.transfer import refuse_capture
-from surestep.names import group_names
 from surestep.optim.base import parameters
 from surestep.optim.storage import SEED, State, complete
-from surestep.shards import any_sharded, local, local_pairs
-from surestep.torch_private import tensor_guard
+from surestep.parallel.shards import any_sharded, local, local_pairs
 
 # Of a group: how many parameters it has, the keys of their moments, and its `master` and `moments` options.
 Storage = tuple[int, tuple[str, ...], str, str]

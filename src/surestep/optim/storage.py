@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surestep.common.dtypes import HALF, wide
 from surestep.kernels import formats
 from surestep.kernels.formats import order_of
-from surestep.kernels.records import HALF, PLAIN, SCALED, STOCHASTIC, wide
+from surestep.kernels.records import PLAIN, SCALED, STOCHASTIC
 from surestep.optim.base import MASTER, laid_out_like
 
 State = dict[str, Any]

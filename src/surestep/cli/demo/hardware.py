@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from surestep.precision import PRECISIONS
+from surestep.optim.precision import PRECISIONS
 
 
 def find_device(name: str) -> torch.device:

@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 import surestep
 from surestep.cli.demo.model import ByteTransformer
 from surestep.cli.demo.training import make_optimizer
-from surestep.distributed import Ranks
-from surestep.precision import PRECISIONS
+from surestep.optim.precision import PRECISIONS
+from surestep.parallel.ranks import Ranks
 
 ENGINES = "ddp", "fsdp2"
 

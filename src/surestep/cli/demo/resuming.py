@@ -17,7 +17,7 @@ from surestep.checkpoint import archive, spread
 from surestep.checkpoint.state import about
 from surestep.cli.demo.data import Corpus
 from surestep.cli.demo.training import train
-from surestep.distributed import Ranks
+from surestep.parallel.ranks import Ranks
 
 
 class CannotSave(ValueError):

@@ -21,8 +21,8 @@ from surestep.cli.demo.resuming import CannotSave, Journey, Stopped
 from surestep.cli.demo.screen import Screen
 from surestep.cli.demo.text import python_manual, read_text
 from surestep.cli.demo.training import make_stepper
-from surestep.distributed import Ranks
-from surestep.shards import is_sharded
+from surestep.parallel.ranks import Ranks
+from surestep.parallel.shards import is_sharded
 
 ROUNDS = 51
 

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from surestep import rng
-from surestep.engines.fsdp import Sharded
-from surestep.insight.tracing.pact import Pact
+from surestep.common import rng
+from surestep.common.names import parameter_names, state_names
+from surestep.insight.tracing.failure_sync import FailureSync
 from surestep.insight.tracing.sandbox import Sandbox, lent, stand_ins
 from surestep.insight.tracing.sites import Site, Sites
 from surestep.insight.tracing.tensors import memory, tensors_in
 from surestep.insight.tracing.tracer import Origin, Tracer
-from surestep.micro_batch import check_loss, loss_and_weight
-from surestep.names import parameter_names, state_names
-from surestep.rewind import Kept, random_state_kept
-from surestep.window import span_of
+from surestep.replay.rewind import Kept, random_state_kept
+from surestep.training.engines.fsdp import Sharded
+from surestep.training.micro_batch import check_loss, loss_and_weight
+from surestep.training.window import span_of
 
 if TYPE_CHECKING:
     from surestep.loop import LossFunction
@@ -36,10 +36,10 @@ class Result(NamedTuple):
 
 
 def rerun(
-    stepper: Stepper, loss_fn: LossFunction[Any], kept: Kept[Any], pact: Pact, scale: float, fp32: bool
+    stepper: Stepper, loss_fn: LossFunction[Any], kept: Kept[Any], sync: FailureSync, scale: float, fp32: bool
 ) -> Result:
     engine, autocast = stepper._engine, None if fp32 else stepper._precision.autocast
-    with pact.one_pass(), ExitStack() as undo:
+    with sync.one_pass(), ExitStack() as undo:
         for context in _conditions(stepper, scale):
             undo.enter_context(context)
         swapped = undo.enter_context(stand_ins(stepper, fp32))
@@ -48,14 +48,14 @@ def rerun(
         batch, sites = kept.batch(), Sites(stepper._model, rerun.__code__)
         undo.enter_context(sites.count_calls())
         tracer = Tracer(sites, partial(_name, stepper, batch))
-        sandbox = Sandbox(undo, tracer, pact, fp32, sharded=isinstance(engine, Sharded))
-        sandbox.spare(stepper._roster.everything)
+        sandbox = Sandbox(undo, tracer, sync, fp32, sharded=isinstance(engine, Sharded))
+        sandbox.spare(stepper._index.everything)
         if isinstance(engine, Sharded):
             undo.push(lambda error, *_: engine.recover() if error else None)
 
         rng.load(kept.random)
         with ExitStack() as forward:
-            for kind in stepper._roster.device_types if autocast else ():
+            for kind in stepper._index.device_types if autocast else ():
                 forward.enter_context(torch.autocast(kind, autocast))
             with tracer, sandbox:
                 loss, weight = loss_and_weight(loss_fn(batch))
@@ -74,7 +74,7 @@ def rerun(
     if weight == 0:
         return Result(dropped=True)
     origin = of_loss or min(of_gradients.values(), key=Origin.precedence, default=None)
-    culprits = tuple(name for name in stepper._roster.names if name in of_gradients)
+    culprits = tuple(name for name in stepper._index.names if name in of_gradients)
     return Result(origin, float(loss.detach()), culprits)
 
 
@@ -90,7 +90,7 @@ def _conditions(stepper: Stepper, scale: float) -> Iterator[AbstractContextManag
 @contextmanager
 def _watching(stepper: Stepper, swapped: dict[Tensor, Tensor], tracer: Tracer) -> Iterator[dict[str, Origin]]:
     """Collects the origin for each gradient that is not finite, before any other rank's is added to it."""
-    engine, roster = stepper._engine, stepper._roster
+    engine, index = stepper._engine, stepper._index
     origins: dict[str, Origin] = {}
 
     def arrived(name: str, gradient: Tensor | None) -> None:
@@ -99,8 +99,8 @@ def _watching(stepper: Stepper, swapped: dict[Tensor, Tensor], tracer: Tracer) -
                 origins.setdefault(name, origin)
 
     with ExitStack() as hooks:
-        params = engine.in_graph(roster.optimized) if isinstance(engine, Sharded) else roster.optimized
-        for name, param in zip(roster.names, params, strict=True):
+        params = engine.in_graph(index.optimized) if isinstance(engine, Sharded) else index.optimized
+        for name, param in zip(index.names, params, strict=True):
             # A loss function may hold the parameter itself, for a penalty.
             for leaf in {param, swapped.get(param, param)} if param.requires_grad else ():
                 hooks.enter_context(leaf.register_hook(partial(arrived, name)))

@@ -13,14 +13,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from surestep.distributed import own_part, replicators
-from surestep.insight.tracing.pact import Pact
-from surestep.insight.tracing.tensors import memory, operands
-from surestep.insight.tracing.tracer import Tracer, only_views, written
-from surestep.kernels.records import HALF
-from surestep.optim.base import Keeper, parameters
-from surestep.precision import full_value
-from surestep.torch_private import (
+from surestep.common.dtypes import HALF
+from surestep.common.torch_private import (
     OperationMode,
     in_sharding_code,
     own_buffers,
@@ -30,6 +24,12 @@ from surestep.torch_private import (
     tensor_hooks,
     version,
 )
+from surestep.insight.tracing.failure_sync import FailureSync
+from surestep.insight.tracing.tensors import memory, operands
+from surestep.insight.tracing.tracer import Tracer, only_views, written
+from surestep.optim.base import MasterOptimizer, parameters
+from surestep.optim.precision import full_value
+from surestep.parallel.ranks import own_part, replicators
 
 if TYPE_CHECKING:
     from surestep.stepper import Stepper
@@ -46,7 +46,7 @@ def stand_ins(stepper: Stepper, fp32: bool) -> Iterator[dict[Tensor, Tensor]]:
     """
     model = stepper._model
     swapped: dict[Tensor, Tensor] = {}
-    parts = [part for part in map(own_part, stepper._optimizers) if isinstance(part, Keeper)]
+    parts = [part for part in map(own_part, stepper._optimizers) if isinstance(part, MasterOptimizer)]
     keepers = {param: part for part in parts for param in parameters(part)}
     for param in model.parameters():
         widen = fp32 and param.dtype in HALF
@@ -120,9 +120,9 @@ class Sandbox(OperationMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, undo: ExitStack, tracer: Tracer, pact: Pact, fp32: bool, sharded: bool) -> None:
+    def __init__(self, undo: ExitStack, tracer: Tracer, sync: FailureSync, fp32: bool, sharded: bool) -> None:
         super().__init__()
-        self._undo, self._tracer, self._pact, self._fp32, self._sharded = undo, tracer, pact, fp32, sharded
+        self._undo, self._tracer, self._sync, self._fp32, self._sharded = undo, tracer, sync, fp32, sharded
         self._made: WeakSet[torch.UntypedStorage] = WeakSet()
         self._leaves: set[Tensor] = set()
 
@@ -139,7 +139,7 @@ class Sandbox(OperationMode):
         if talks or (self._sharded and _called_by_sharding()):
             with self._tracer.pause():
                 if talks and not any(part in func.__name__ for part in ("send", "recv", "wait", "wrap")):
-                    self._pact.before_collective()
+                    self._sync.before_collective()
                 return func(*args, **kwargs)
         inputs = operands(*args, *kwargs.values())
         # No graph shows those inside a reentrant checkpoint.

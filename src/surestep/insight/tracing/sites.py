@@ -7,16 +7,18 @@ import sys
 from bisect import bisect_right
 from collections import Counter
 from contextlib import ExitStack
+from importlib.resources import files
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
 
-from surestep import names
-from surestep.torch_private import node_number, running_node
+from surestep.common import names
+from surestep.common.torch_private import node_number, running_node
 
-_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, names))
+# Frames in these folders are not the user's.
+_LIBRARIES = tuple(f"{files(package)}{os.sep}" for package in ("torch", "surestep"))
 
 
 class Site(NamedTuple):

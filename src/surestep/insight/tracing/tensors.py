@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surestep.shards import local
-from surestep.torch_private import sparse_values
+from surestep.common.torch_private import sparse_values
+from surestep.parallel.shards import local
 
 
 class Bad(enum.Flag):

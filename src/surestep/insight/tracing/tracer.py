@@ -18,9 +18,9 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor
 
+from surestep.common.torch_private import OperationMode, written_arguments
 from surestep.insight.tracing.sites import Site, Sites
 from surestep.insight.tracing.tensors import Bad, bad_in, extremes, memory, operands
-from surestep.torch_private import OperationMode, written_arguments
 
 # Their results are uninitialised, or their first argument is overwritten without being read.
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}

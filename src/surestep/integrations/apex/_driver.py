@@ -18,23 +18,24 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from surestep import stages
-from surestep.distributed import own_part
+from surestep.common.dtypes import HALF
+from surestep.common.names import group_names, parameter_names
+from surestep.common.torch_private import eager, mark_stepped
 from surestep.errors import DivergenceError, log
-from surestep.guard import findings, guarded_step
 from surestep.integrations.apex._gradients import Gradients
 from surestep.integrations.apex._options import Options
 from surestep.integrations.apex._ranks import unsynced
 from surestep.integrations.apex._state import LossScaler, amp_state
-from surestep.kernels.records import HALF, Clip, Decision
-from surestep.names import group_names, parameter_names
+from surestep.kernels.records import Clip, Decision
 from surestep.optim.base import MASTER, parameters
 from surestep.optim.fused import Fused
 from surestep.optim.masters import MasterWeights
-from surestep.precision import with_masters
+from surestep.optim.precision import with_masters
+from surestep.parallel.ranks import own_part
 from surestep.report import Outcome, cause
-from surestep.running_stats import RunningStats
-from surestep.torch_private import eager, mark_stepped
+from surestep.training.running_stats import RunningStats
+from surestep.update import stages
+from surestep.update.guard import findings, guarded_step
 
 MAX_SKIPS = 50
 _APPLIED = torch.tensor(Decision(), dtype=torch.float64, device="cpu")

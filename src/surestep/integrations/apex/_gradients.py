@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from surestep.common.dtypes import HALF
+from surestep.common.torch_private import version
 from surestep.kernels.batched import scale_, widened
-from surestep.kernels.records import HALF
 from surestep.optim.base import parameters
 from surestep.optim.plan import overlapping
-from surestep.shards import local
-from surestep.sums import Sums
-from surestep.torch_private import version
+from surestep.optim.sums import Sums
+from surestep.parallel.shards import local
 
 
 def _give(param: Tensor, gradient: Tensor | None, dtype: torch.dtype | None = None) -> None:

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surestep.distributed import replicators
+from surestep.common.dtypes import HALF
+from surestep.common.torch_private import REPLICATE, RunningNorm, own_buffers
 from surestep.errors import log_once
 from surestep.integrations.apex._casts import floats_to, is_float, mapped, switch, tensors_in
 from surestep.integrations.apex._options import Options
 from surestep.integrations.apex._ranks import notice_forward
-from surestep.kernels.records import HALF
-from surestep.torch_private import REPLICATE, RunningNorm, own_buffers
+from surestep.parallel.ranks import replicators
 
 
 class Forward:

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from surestep.common.torch_private import eager, enclosing_ddp
 from surestep.optim.base import parameters
-from surestep.torch_private import eager, enclosing_ddp
 
 
 class _Passes:

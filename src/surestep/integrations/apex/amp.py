@@ -27,7 +27,7 @@ from surestep.integrations.apex._options import DISABLED, flag, float_dtype, opt
 from surestep.integrations.apex._ranks import averaging
 from surestep.integrations.apex._state import LossScaler, amp_state
 from surestep.optim.base import optimizer_list, parameters, refuse_shared
-from surestep.precision import as_module, with_masters
+from surestep.optim.precision import as_module, with_masters
 
 __all__ = [
     "_amp_state",

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from surestep.common.dtypes import HALF
 from surestep.integrations.fairseq.rules import NAG, Adam
-from surestep.kernels.records import HALF
-from surestep.optim.base import Keeper, laid_out_like, parameters, refuse_shared
+from surestep.optim.base import MasterOptimizer, laid_out_like, parameters, refuse_shared
 from surestep.optim.masters import MasterWeights
 
 
@@ -79,7 +79,7 @@ class Masters:
                 key: laid_out_like(param, value, copy=True) if _is_flat(key, state[key]) else value
                 for key, value in _entry(state, param, start).items()
             }
-        self.keeper = optimizer if isinstance(optimizer, Keeper) else MasterWeights(optimizer)
+        self.keeper = optimizer if isinstance(optimizer, MasterOptimizer) else MasterWeights(optimizer)
         self._adopt()
 
     def _adopt(self) -> None:

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep import stages
+from surestep.common.torch_private import eager
 from surestep.errors import CheckpointError, DivergenceError, log, positive
 from surestep.integrations.fairseq import flat, rules
 from surestep.integrations.fairseq.gradients import Gradients
 from surestep.integrations.fairseq.host import Base, option, refuse_unsupported
 from surestep.integrations.fairseq.scaler import scaler_for
 from surestep.kernels.records import Clip, Decision
-from surestep.micro_batch import check_loss
 from surestep.optim.fused import check_range
 from surestep.report import cause
-from surestep.torch_private import eager
+from surestep.training.micro_batch import check_loss
+from surestep.update import stages
 
 _FORMAT = 1
 

@@ -10,14 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from surestep import stages
-from surestep.distributed import Ranks
-from surestep.engines.replicas import average
-from surestep.kernels.records import HALF, Clip
-from surestep.optim.base import Keeper, check_shape, parameters
+from surestep.common.dtypes import HALF
+from surestep.common.torch_private import version
+from surestep.kernels.records import Clip
+from surestep.optim.base import MasterOptimizer, check_shape, parameters
 from surestep.optim.plan import overlapping
-from surestep.sums import Sums, grad_of, gradients_of
-from surestep.torch_private import version
+from surestep.optim.sums import Sums, grad_of, gradients_of
+from surestep.parallel.ranks import Ranks
+from surestep.training.engines.replicas import average
+from surestep.update import stages
 
 Marks = dict[int, int]  # the version of each tensor, by its `id`
 
@@ -25,7 +26,7 @@ Marks = dict[int, int]  # the version of each tensor, by its `id`
 class Gradients:
     """The last micro-batch is in `.grad`. Earlier ones are in fp32 sums, if their parameter is half."""
 
-    def __init__(self, keeper: Keeper, world_size: int | None) -> None:
+    def __init__(self, keeper: MasterOptimizer, world_size: int | None) -> None:
         self._keeper, self._world_size, self._sums = keeper, world_size, Sums()
         self._forget()
 

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surestep.distributed import is_partitioned
+from surestep.common.dtypes import HALF
 from surestep.errors import count, log
 from surestep.integrations._fused import fused
 from surestep.integrations._grad_scaler import load_scale
@@ -24,10 +24,10 @@ from surestep.integrations._inside import in_grad, put_back, settle
 from surestep.integrations._state import KEY, Carrier
 from surestep.integrations.lightning.requeue import Requeue
 from surestep.integrations.lightning.schedulers import StepSchedulers
-from surestep.kernels.records import HALF
 from surestep.loss_scale import LossScale, Scaler
 from surestep.optim.base import MASTER, optimizer_list
-from surestep.precision import cast, precision_named
+from surestep.optim.precision import cast, precision_named
+from surestep.parallel.ranks import is_partitioned
 from surestep.report import Report
 from surestep.stepper import Stepper
 

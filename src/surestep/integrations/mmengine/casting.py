@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from surestep.kernels.records import HALF
-from surestep.precision import cast, precision_named
-from surestep.torch_private import has_comm_hook
+from surestep.common.dtypes import HALF
+from surestep.common.torch_private import has_comm_hook
+from surestep.optim.precision import cast, precision_named
 
 
 def cast_wrapped(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from surestep import stages
 from surestep.integrations._grad_scaler import rule_for
 from surestep.loss_scale import DynamicLossScale, LossScale, Scaler
+from surestep.update import stages
 
 # For each type of `clip_grad`: its keys with the stepper's names for them, the needed one first.
 _CLIPS = {"norm": {"max_norm": "clip_norm", "norm_type": "norm_type"}, "value": {"clip_value": "clip_value"}}

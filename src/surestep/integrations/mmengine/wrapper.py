@@ -15,15 +15,15 @@ from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surestep.distributed import is_partitioned
 from surestep.errors import count, log_once
 from surestep.integrations._fused import fused
 from surestep.integrations._grad_scaler import load_scale
 from surestep.integrations._state import Carrier
 from surestep.integrations.mmengine import options
 from surestep.integrations.mmengine.casting import cast_wrapped
-from surestep.optim.base import Keeper, optimizer_list, parameters
-from surestep.precision import precision_named
+from surestep.optim.base import MasterOptimizer, optimizer_list, parameters
+from surestep.optim.precision import precision_named
+from surestep.parallel.ranks import is_partitioned
 from surestep.report import Report
 from surestep.stepper import Stepper
 
@@ -156,7 +156,9 @@ class SurestepOptimWrapper(OptimWrapper):
         if self._carrier is not None:
             self.zero_grad()
             self._carrier.extra = {}
-        self.optimizer.load_state_dict(state if isinstance(self.optimizer, Keeper) else deepcopy(state))
+        self.optimizer.load_state_dict(
+            state if isinstance(self.optimizer, MasterOptimizer) else deepcopy(state)
+        )
         self.base_param_settings = self.base_param_settings if base is None else deepcopy(base)
         self._grad_scaler = dict(scaler)
         if self._carrier is not None:

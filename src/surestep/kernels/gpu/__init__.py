@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import driver
 
+from surestep.common.transfer import refuse_capture, send
 from surestep.kernels.backend import Partials
 from surestep.kernels.choice import PLAIN_TYPES, fall_back, partition
 from surestep.kernels.gpu import norms, updates, words
@@ -22,7 +23,6 @@ from surestep.kernels.gpu.launcher import INTERPRETED, Kernel, stream_of
 from surestep.kernels.gpu.rules import RULES
 from surestep.kernels.records import GRADIENT, PLAIN, Clip, Decision, Layout
 from surestep.kernels.table import CHUNK, Integers, Shape, Table, addresses, size_of
-from surestep.kernels.transfer import refuse_capture, send
 
 _NORMS = {2.0: "2", 1.0: "1", math.inf: "inf"}
 _BLOCK: int = words.BLOCK.value

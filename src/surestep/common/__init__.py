@@ -1,0 +1,1 @@
+"""What every layer uses: names, dtypes, random state, device transfer and torch's private names."""

@@ -1,0 +1,234 @@
+"""Precisions: the dtype that each parameter is stored in, and the one that autocast computes in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, overload
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.optim import Optimizer
+
+from surestep.common.dtypes import HALF
+from surestep.common.names import owners, parameter_names, state_names
+from surestep.common.torch_private import RunningNorm, own_buffers
+from surestep.errors import listing
+from surestep.kernels import formats
+from surestep.optim.base import MasterOptimizer, laid_out_like, optimizer_list, parameters
+from surestep.optim.masters import MasterWeights, widen_state
+from surestep.parallel.ranks import Ranks, is_partitioned, own_part, replicators
+from surestep.parallel.shards import is_sharded
+
+Model = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
+
+
+class Precision(NamedTuple):
+    """Dtypes by role. None leaves the parameters as they are, or autocast off."""
+
+    trainable: torch.dtype | None = None
+    frozen: torch.dtype | None = None
+    autocast: torch.dtype | None = None
+
+    def dtype_for(self, param: Tensor) -> torch.dtype | None:
+        return self.trainable if param.requires_grad else self.frozen
+
+    def uses_fp16(self, params: Sequence[Tensor]) -> bool:
+        """Whether anything is computed or stored in fp16, once these parameters are cast."""
+        return torch.float16 in {self.autocast, *(self.dtype_for(param) or param.dtype for param in params)}
+
+
+PRECISIONS = {
+    None: Precision(),
+    "fp32": Precision(torch.float32, torch.float32),
+    "bf16-mixed": Precision(torch.float32, None, torch.bfloat16),
+    "fp16-mixed": Precision(torch.float32, None, torch.float16),
+    "bf16-weights": Precision(torch.bfloat16, torch.bfloat16, torch.bfloat16),
+    "fp16-weights": Precision(torch.float16, torch.float16, torch.float16),
+    "bf16-true": Precision(torch.bfloat16, torch.bfloat16),
+    "fp16-true": Precision(torch.float16, torch.float16),
+}
+
+
+def precision_named(name: str | None) -> Precision:
+    if (name is None or isinstance(name, str)) and name in PRECISIONS:
+        return PRECISIONS[name]
+    raise ValueError(f"precision={name!r}: unknown; use one of {', '.join(map(repr, PRECISIONS))}")
+
+
+def as_module(model: Model) -> nn.Module:
+    """A module as it is; a list or a dict of modules in torch's container for it."""
+    if not isinstance(model, nn.Module):
+        members = model.values() if isinstance(model, Mapping) else model
+        if not (isinstance(model, Mapping | Sequence) and all(isinstance(m, nn.Module) for m in members)):
+            raise ValueError(f"model: got a {type(model).__name__}; give a module, or a list or dict of them")
+        model = nn.ModuleDict(model) if isinstance(model, Mapping) else nn.ModuleList(model)
+    if lazy := [
+        name
+        for name, value in (*model.named_parameters(), *model.named_buffers())
+        if nn.parameter.is_lazy(value)
+    ]:
+        raise ValueError(f"{listing(lazy)}: lazy, and not initialised yet; run one forward pass first")
+    return model
+
+
+@overload
+def cast(
+    model: Model, optimizer: Optimizer, precision: str | None, keep_fp32: Sequence[str] = ()
+) -> Optimizer: ...
+@overload
+def cast(
+    model: Model, optimizer: Sequence[Optimizer], precision: str | None, keep_fp32: Sequence[str] = ()
+) -> list[Optimizer]: ...
+
+
+def cast(
+    model: Model,
+    optimizer: Optimizer | Sequence[Optimizer],
+    precision: str | None,
+    keep_fp32: Sequence[str] = (),
+) -> Optimizer | list[Optimizer]:
+    """Cast the model's parameters in place for a precision, and return the optimizer to use from now on.
+
+    Masters start from the values before the cast. A foreign optimizer over half parameters comes back in
+    a `MasterWeights`. `keep_fp32` are globs on the names of parameters that must not be narrowed.
+    """
+    model, optimizers, chosen = as_module(model), optimizer_list(optimizer), precision_named(precision)
+    changes = _changes(model, chosen, keep_fp32)
+    if any(param in changes for wrapper in replicators(model) for param in wrapper.parameters()):
+        raise ValueError(
+            f"precision={precision!r}: DistributedDataParallel has already fixed the parameters' dtypes; "
+            f"call `optimizer = surestep.cast(model, optimizer, {precision!r})` before wrapping the model"
+        )
+    if any(map(is_sharded, changes)):
+        raise ValueError(
+            f"precision={precision!r}: sharded parameters cannot be cast; shard an fp32 model, and give "
+            "fully_shard a MixedPrecisionPolicy(param_dtype=...)"
+        )
+    if changes and any(
+        is_partitioned(each) and vars(each)["parameters_as_bucket_view"] for each in optimizers
+    ):
+        raise ValueError(
+            f"precision={precision!r}: a cast would take the parameters out of ZeroRedundancyOptimizer's "
+            "buckets; leave parameters_as_bucket_view off"
+        )
+    _refuse_overflow(model, changes)
+    optimizers = [with_masters(each, changes) for each in optimizers]
+    keepers = _keepers([with_masters(each, {}) for each in optimizers])  # also one that is leaving half
+    for param, name in parameter_names(model).items():
+        if param in changes and param in keepers and param.requires_grad:
+            keepers[param]._admit(name, param, changes[param])
+    # Under ZeRO one rank keeps a residue, but every rank has to round its weight to match it.
+    groups = [group for each in filter(is_partitioned, optimizers) for group in each.param_groups]
+    split = {param for group in groups if group.get("master") == "split" for param in group["params"]}
+    for param, dtype in changes.items():
+        keeper = keepers.get(param)
+        value = full_value(param, keeper)
+        param.grad = None
+        halved = dtype == torch.bfloat16 and param.requires_grad and param in split
+        param.data = formats.split(value.float())[0] if halved else value.to(dtype)
+        if keeper is not None:
+            needed = dtype in HALF and param.requires_grad
+            keeper._set_master(param, laid_out_like(param, value, copy=True) if needed else None)
+    for each in optimizers:
+        widen_state(each, changes)
+    _follow(model, changes, everything=chosen.frozen == torch.float32)
+    return optimizers if isinstance(optimizer, Sequence) else optimizers[0]
+
+
+def with_masters(optimizer: Optimizer, changes: Mapping[Tensor, torch.dtype]) -> Optimizer:
+    half = any(changes.get(param, param.dtype) in HALF for param in parameters(optimizer))
+    if not half or isinstance(own_part(optimizer), MasterOptimizer):
+        return optimizer
+    if is_partitioned(optimizer):
+        raise ValueError(
+            "optimizer: masters made outside a ZeroRedundancyOptimizer would be whole on every rank; for "
+            "half parameters, give it optimizer_class=surestep.AdamW, Adam or SGD"
+        )
+    return MasterWeights(optimizer)
+
+
+def _changes(model: nn.Module, precision: Precision, keep_fp32: Sequence[str]) -> dict[Tensor, torch.dtype]:
+    """The parameters whose dtype has to change, with the new one."""
+    globs = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
+    entries = list(owners(model))
+    names = [name for name, _, _ in entries]
+    for glob in globs:
+        if not (isinstance(glob, str) and any(fnmatchcase(name, glob) for name in names)):
+            near = get_close_matches(str(glob), names, 1, cutoff=0) or ["none"]
+            raise ValueError(f"keep_fp32: {glob!r} matches no parameter; the nearest name is {near[0]!r}")
+    # Without autocast, an fp32 layer norm on half input is an error on CUDA.
+    norms = (RunningNorm, nn.LayerNorm, nn.GroupNorm) if precision.autocast else (RunningNorm,)
+    kept = {
+        param
+        for name, module, param in entries
+        if param.ndim == 0 or isinstance(module, norms) or any(fnmatchcase(name, glob) for glob in globs)
+    }
+    if precision.autocast:
+        kept.update(param for _, module, param in entries if _meets_buffers(module, param))
+    changes: dict[Tensor, torch.dtype] = {}
+    for _, _, param in entries:
+        dtype = precision.dtype_for(param)
+        # Anything else is complex, or quantized in a way that only its own layer understands.
+        if dtype is not None and param.dtype in (*HALF, torch.float32, torch.float64):
+            changes[param] = torch.float32 if param in kept else dtype
+    return {param: dtype for param, dtype in changes.items() if dtype != param.dtype}
+
+
+def _refuse_overflow(model: nn.Module, changes: Mapping[Tensor, torch.dtype]) -> None:
+    narrowed = [param for param, dtype in changes.items() if dtype == torch.float16 and not param.is_meta]
+    if large := [param for param in narrowed if (param.detach().half().isinf() & param.isfinite()).any()]:
+        names = parameter_names(model)
+        raise ValueError(
+            f"{listing([names[param] for param in large])}: values beyond 65504 would be infinite in fp16; "
+            "name them in keep_fp32, or use bf16"
+        )
+
+
+def _meets_buffers(module: nn.Module, param: Tensor) -> bool:
+    """Whether it is multiplied with fp32 buffers where autocast does not reach, as by a spectral norm."""
+    if isinstance(module, parametrize.ParametrizationList):
+        return any(buffer.is_floating_point() for buffer in module.buffers())
+    return "weight_u" in own_buffers(module) and param is getattr(module, "weight_orig", None)
+
+
+def _follow(model: nn.Module, changes: Mapping[Tensor, torch.dtype], everything: bool) -> None:
+    """Mend what the new dtypes would break. Half buffers are widened if `everything` is fp32 now."""
+    for module in model.modules():
+        changed = any(param in changes for param in module.parameters(recurse=False))
+        norm = changed and isinstance(module, RunningNorm)  # its statistics must match its parameters
+        for name, buffer in own_buffers(module).items():
+            if buffer is not None and (
+                (norm and buffer.is_floating_point()) or (everything and buffer.dtype in HALF)
+            ):
+                setattr(module, name, buffer.float())
+        if changed and isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+
+
+def _keepers(optimizers: Sequence[Optimizer]) -> dict[Tensor, MasterOptimizer]:
+    parts = map(own_part, optimizers)
+    return {param: each for each in parts if isinstance(each, MasterOptimizer) for param in parameters(each)}
+
+
+def full_value(param: Tensor, keeper: MasterOptimizer | None) -> Tensor:
+    return param.detach() if keeper is None else keeper._value(param)
+
+
+def fp32_weights(model: nn.Module, optimizers: Sequence[Optimizer], ranks: Ranks) -> dict[str, Any]:
+    """A copy of the model's state dict with nothing half in it. Tied entries stay tied."""
+    keepers, state = _keepers(optimizers), model.state_dict(keep_vars=True)
+    copies: dict[int, Tensor] = {}
+    for value in state.values():
+        if isinstance(value, Tensor) and id(value) not in copies:
+            full = full_value(value, keepers.get(value))
+            copies[id(value)] = full.float() if value.dtype in HALF else full.clone()
+    for optimizer in filter(is_partitioned, optimizers):  # each master is on one rank only
+        halves = [param for param in parameters(optimizer) if param.dtype in HALF and id(param) in copies]
+        for rank, owned in enumerate(ranks.values([at for at, p in enumerate(halves) if p in keepers])):
+            for at in owned:
+                ranks.copy_from(rank, copies[id(halves[at])])
+    names = state_names(model, list(state))
+    return {name: copies.get(id(value), value) for name, value in zip(names, state.values(), strict=True)}

@@ -1,0 +1,1 @@
+"""Process groups, sharded tensors, and norms across shards."""

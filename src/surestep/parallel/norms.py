@@ -1,0 +1,75 @@
+"""The partial sums of sharded gradients, combined over the ranks so that each element counts once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from surestep.common.transfer import send
+from surestep.kernels.backend import Partials
+from surestep.kernels.choice import partition
+from surestep.kernels.table import Integers
+from surestep.parallel.ranks import Ranks
+from surestep.parallel.shards import is_sharded
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+def across_shards(params: Sequence[Tensor], sums: Tensor, largest: bool) -> Tensor:
+    """Combine this rank's `sums`, a row for each parameter, with the other ranks'. They are overwritten.
+
+    A plain tensor beside sharded ones is a replica.
+    """
+    first = next(param.device_mesh for param in params if is_sharded(param))
+    for mesh, members in partition(param.device_mesh if is_sharded(param) else first for param in params):
+        if (coordinate := mesh.get_coordinate()) is None:
+            continue
+        rows = _sent(np.array(members), sums.device)
+        counted = np.array([_counts(params[member], coordinate) for member in members], np.float64)
+        # A replica that does not count still tells of an overflow, since 0 times that is NaN.
+        total = sums[rows] * _sent(counted, sums.device)[:, None]
+        total = total.nan_to_num(math.inf, math.inf) if largest else total  # a maximum may drop NaN
+        for ranks in _groups(mesh):
+            total = ranks.total(total, largest)
+        sums[rows] = total
+    return sums
+
+
+def by_parameter(count: int, parts: Sequence[tuple[Integers, Partials]], largest: bool) -> Tensor:
+    """A row of sums for each parameter. Each of `parts` comes with the places of its table's rows."""
+    device = next((p.sums.device for _, p in parts if not p.sums.is_cpu), torch.device("cpu"))
+    sums = torch.zeros(count, 2, dtype=torch.float64, device=device)
+    for places, (chunks, owners) in parts:
+        if len(owners):
+            lengths = _sent(np.bincount(owners, minlength=len(places)), device)
+            # Unlike `index_add_`, this adds in a fixed order on a GPU.
+            sums[_sent(places, device)] = torch.segment_reduce(
+                send(chunks, device), "max" if largest else "sum", lengths=lengths, unsafe=True, initial=0
+            )
+    return sums
+
+
+def _counts(param: Tensor, coordinate: Sequence[int]) -> bool:
+    """Whether this rank is the first of those that hold the same shard."""
+    if not is_sharded(param):
+        return not any(coordinate)
+    return not any(at and how.is_replicate() for at, how in zip(coordinate, param.placements, strict=True))
+
+
+def _groups(mesh: DeviceMesh) -> list[Ranks]:
+    whole = mesh.ndim > 1 and mesh.size() == dist.get_world_size()
+    return [
+        Ranks(group, mesh.device_type) for group in ([dist.group.WORLD] if whole else mesh.get_all_groups())
+    ]
+
+
+def _sent(values: NDArray[np.generic], device: torch.device) -> Tensor:
+    return send(torch.from_numpy(values), device)

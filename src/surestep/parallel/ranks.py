@@ -1,0 +1,93 @@
+"""The ranks that train together. One process is a group of one, whose collectives do nothing."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from surestep.common.transfer import send
+
+Value = TypeVar("Value")
+
+
+class Ranks:
+    """A process group, and the device on which it takes its tensors. Every method is a collective."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None, device: torch.device | str = "cpu") -> None:
+        self.group, self.device = group, torch.device(device)
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+
+    def total(self, tensor: Tensor, largest: bool = False) -> Tensor:
+        """The sum over the ranks, or the maximum: the same bits on each. `tensor` may be written."""
+        if self.size == 1:
+            return tensor
+        here = tensor.device.type == self.device.type
+        total = tensor if here else tensor.cpu() if self.device.type == "cpu" else send(tensor, self.device)
+        dist.all_reduce(total, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, self.group)
+        return total.to(tensor.device)
+
+    @torch.no_grad()
+    def copy_from(self, source: int, tensor: Tensor) -> None:
+        """Overwrite `tensor` with that of the rank `source`."""
+        if self.size > 1:
+            shared = tensor.detach().to(self.device).contiguous()
+            dist.broadcast(shared, group=self.group, group_src=source)
+            tensor.copy_(shared)
+
+    def value_of(self, source: int, value: Value) -> Value:
+        """What the rank `source` gives. It is pickled, and the host waits for it."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, group=self.group, group_src=source)
+        return box[0]
+
+    def values(self, value: Value) -> list[Value]:
+        """What each rank gives. They are pickled, and the host waits for them."""
+        found = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(found, value, self.group)
+        return found
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A block without collectives, which raises on every rank if it does on one."""
+        try:
+            yield
+        except Exception as error:
+            # Only these are sure to be rebuilt from a message.
+            ours = type(error).__module__ in ("builtins", "surestep.errors")
+            self.values((type(error) if ours and len(error.args) < 3 else RuntimeError, str(error)))
+            raise
+        for rank, failure in enumerate(self.values(None)):
+            if failure is not None:
+                kind, message = failure
+                raise kind(f"on rank {rank}: {message}")
+
+
+def replicators(model: nn.Module) -> list[nn.parallel.DistributedDataParallel]:
+    return [module for module in model.modules() if isinstance(module, nn.parallel.DistributedDataParallel)]
+
+
+def is_partitioned(optimizer: object) -> bool:
+    """Whether it is a `ZeroRedundancyOptimizer`. While that is not loaded, it is not in use."""
+    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    return zero is not None and isinstance(optimizer, zero.ZeroRedundancyOptimizer)
+
+
+def own_part(optimizer: Any) -> Optimizer:
+    """The optimizer that holds this rank's state: the one inside ZeRO, and otherwise the optimizer itself."""
+    if not is_partitioned(optimizer):
+        return optimizer  # type: ignore[no-any-return]
+    if not isinstance(part := getattr(optimizer, "optim", None), Optimizer):
+        raise ValueError(
+            "optimizer: ZeroRedundancyOptimizer with overlap_with_ddp=True updates during the backward pass, "
+            "before anything can be checked; leave that option out"
+        )
+    return part

@@ -1,0 +1,49 @@
+"""What a stepper asks of an engine, with the answers of one process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from torch import nn
+from torch.optim import Optimizer
+
+from surestep.common.torch_private import reset_reducer
+from surestep.parallel.ranks import Ranks
+from surestep.training.parameter_index import ParameterIndex
+from surestep.training.window import Window
+
+
+class Engine:
+    """A group of one, which may still be wrapped in DDP. `shared.py` has what several ranks need besides."""
+
+    name = "none"
+    uses_fp16 = False  # whatever the dtypes of the parameters are
+
+    def __init__(self, wrappers: Sequence[nn.parallel.DistributedDataParallel] = ()) -> None:
+        self.ranks, self.wrappers = Ranks(), wrappers
+
+    def window(self) -> Window:
+        return Window()
+
+    def admit(self, index: ParameterIndex) -> None:
+        """Refuse parameters that the engine cannot train."""
+
+    def align(self, index: ParameterIndex, optimizers: Sequence[Optimizer]) -> None:
+        """Make the replicas equal, once, when the stepper is built."""
+
+    def forward(self, last: bool) -> Sequence[AbstractContextManager[None]]:
+        """The contexts for a forward pass. `last` says that its micro-batch ends the window."""
+        return ()
+
+    def at_rest(self) -> bool:
+        """Whether the model holds its own parameters, and not stand-ins for a pass."""
+        return True
+
+    def rest(self) -> None:
+        """Make it hold them."""
+
+    def recover(self) -> None:
+        """Make the model usable again after a backward pass that raised."""
+        for wrapper in self.wrappers:
+            reset_reducer(wrapper)

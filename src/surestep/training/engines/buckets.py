@@ -1,0 +1,100 @@
+"""The comm hook that averages DDP's buckets, the half ones in fp32 and together with the window's sums."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from surestep.common.dtypes import HALF
+from surestep.optim.sums import Sums
+
+
+class _Wide(NamedTuple):
+    """The fp32 twin of a half bucket. Its views become the sums, so that it takes no memory of its own."""
+
+    members: list[int]
+    flat: Tensor
+    views: list[Tensor]
+
+
+def _twin(bucket: dist.GradBucket) -> _Wide:
+    params, flat = bucket.parameters(), torch.empty_like(bucket.buffer(), dtype=torch.float32)
+    # DDP lays a gradient out as `empty_like` does: as its parameter, unless that has gaps.
+    views = [
+        flat.as_strided(param.shape, torch.empty_like(param, device="meta").stride(), slot.storage_offset())
+        for param, slot in zip(params, bucket.gradients(), strict=True)
+    ]
+    return _Wide(list(map(id, params)), flat, views)
+
+
+class Buckets:
+    """A wrapper takes one hook for good, so outside a stepper's backward pass this is DDP's plain mean."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self._twins: WeakKeyDictionary[Sums, dict[int, _Wide]] = WeakKeyDictionary()  # of each stepper
+        self._sums: Sums | None = None
+        self._futures: list[Future[Tensor]] = []
+        self._widened: list[tuple[Tensor, bool]] = []  # and whether it had a sum before
+        self._missed = False
+
+    def __call__(self, _: None, bucket: dist.GradBucket) -> Future[Tensor]:
+        buffer = payload = bucket.buffer()
+        if self._sums is not None and buffer.dtype in HALF:
+            if buffer.is_sparse:
+                self._missed |= id(bucket.parameters()[0]) in self._sums.held
+            else:
+                payload = self._widen(bucket, self._sums)
+        work = dist.all_reduce(payload.div_(self._group.size()), group=self._group, async_op=True)
+
+        def finish(done: Future[list[Tensor]]) -> Tensor:
+            (mean,) = done.value()  # which raises if the collective failed
+            return mean if payload is buffer else buffer
+
+        future: Future[Tensor] = work.get_future().then(finish)
+        if self._sums is not None:
+            self._futures.append(future)
+        return future
+
+    def begin(self, sums: Sums) -> None:
+        self._sums, self._futures, self._widened, self._missed = sums, [], [], False
+
+    def end(self, whole: bool) -> bool:
+        """Whether the pass has averaged the window. If it was not `whole`, DDP has not waited for us."""
+        sums, futures, widened = self._sums, self._futures, self._widened
+        self.abandon()
+        assert sums is not None
+        for future in () if whole else futures:
+            future.wait()
+        for param, had_sum in widened:
+            # The mean is in the sum. `.grad` only tells, by being None, that no rank has used the parameter.
+            if param.grad is None and not had_sum and (whole or not sums.held[id(param)].any()):
+                del sums.held[id(param)]
+            param.grad = None
+        return whole and bool(futures) and not self._missed
+
+    def abandon(self) -> None:
+        self._sums, self._futures, self._widened = None, [], []
+
+    def _widen(self, bucket: dist.GradBucket, sums: Sums) -> Tensor:
+        params, twins = bucket.parameters(), self._twins.setdefault(sums, {})
+        twin = twins.get(bucket.index())
+        if twin is None or twin.members != list(map(id, params)):  # DDP has rebuilt its buckets
+            twin = twins[bucket.index()] = _twin(bucket)
+        earlier = [sums.held.get(id(param)) for param in params]
+        if all(total is None for total in earlier):
+            twin.flat.copy_(bucket.buffer())
+        else:
+            for view, total in zip(twin.views, earlier, strict=True):
+                if total is not view:
+                    view.copy_(view.new_zeros(()) if total is None else total)
+            twin.flat.add_(bucket.buffer())
+        for param, view, total in zip(params, twin.views, earlier, strict=True):
+            sums.adopt(param, view)
+            self._widened.append((param, total is not None))
+        return twin.flat

@@ -1,0 +1,168 @@
+"""DistributedDataParallel: sync on a window's last micro-batch, and find out whether that happened."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from surestep.common import torch_private
+from surestep.common.dtypes import HALF
+from surestep.errors import listing, log_once
+from surestep.optim.sums import Sums
+from surestep.parallel.ranks import Ranks
+from surestep.training.engines.buckets import Buckets
+from surestep.training.engines.shared import Shared
+from surestep.training.parameter_index import ParameterIndex
+
+# Our hook on each wrapper, which later steppers share. None where the user's own came first.
+_hooks: WeakKeyDictionary[DistributedDataParallel, Buckets | None] = WeakKeyDictionary()
+
+
+class _Replica:
+    """One wrapper, and whether the window holds gradients of its parameters that are only this rank's."""
+
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        self.wrapper = wrapper
+        self.params = torch_private.reducer_parameters(wrapper)
+        self.halves = [param for param in self.params if param.dtype in HALF]
+        self.unsynced = False
+
+    def forget(self) -> None:
+        if self.unsynced and self.wrapper.find_unused_parameters and not self.wrapper.static_graph:
+            torch_private.reset_reducer(self.wrapper)  # or it would expect this window's gradients next time
+        self.unsynced = False
+
+    def resume(self, unsynced: bool, sums: Sums) -> None:
+        """Go on with a loaded window. DDP learns what that has used from a backward pass of zeros."""
+        self.unsynced = unsynced
+        if unsynced and self.wrapper.find_unused_parameters and not self.wrapper.static_graph:
+            torch_private.reset_reducer(self.wrapper)
+            for param in self.params:
+                if param.requires_grad and (param.grad is not None or id(param) in sums.held):
+                    kept, param.grad = param.grad, None
+                    torch.autograd.backward(param, torch.zeros_like(param))
+                    param.grad = kept
+
+    @contextmanager
+    def backward(self, sums: Sums) -> Iterator[None]:
+        if self.wrapper not in _hooks:  # as late as can be, since the user's own would be refused afterwards
+            ours = None if torch_private.has_comm_hook(self.wrapper) else Buckets(self.wrapper.process_group)
+            if ours is not None:
+                torch_private.hook_reducer(self.wrapper, ours)
+            _hooks[self.wrapper] = ours
+        buckets = _hooks[self.wrapper]
+        with self._users_hook(sums) if buckets is None else self._our_hook(buckets, sums):
+            yield
+
+    @contextmanager
+    def _our_hook(self, buckets: Buckets, sums: Sums) -> Iterator[None]:
+        if self.wrapper.find_unused_parameters and self.wrapper.require_forward_param_sync:
+            for param in self.halves:  # DDP insists on a gradient for whatever the window has used
+                if (total := sums.held.get(id(param))) is not None:
+                    param.grad = torch.zeros_like(total, dtype=param.dtype)
+        self.unsynced = True
+        buckets.begin(sums)
+        try:
+            yield
+        except BaseException:
+            buckets.abandon()
+            raise
+        whole = torch_private.synced_in_full(self.wrapper)
+        self.unsynced = not buckets.end(whole)
+        if not whole:
+            self._mend(safe=not self.wrapper.find_unused_parameters)
+
+    @contextmanager
+    def _users_hook(self, sums: Sums) -> Iterator[None]:
+        """It sees only `.grad`, so the sums go back there for a pass that is synced."""
+        hidden = self.unsynced and bool(self.halves)
+        if hidden and self.wrapper.require_forward_param_sync:
+            hidden = False
+            for param in self.halves:
+                if (total := sums.held.pop(id(param), None)) is not None:
+                    param.grad = total.to(param.dtype)
+        self.unsynced, clock = True, torch_private.reducer_clock(self.wrapper)
+        yield
+        whole = torch_private.synced_in_full(self.wrapper)
+        self.unsynced = hidden or not whole or clock == torch_private.reducer_clock(self.wrapper)
+        if not whole:
+            self._mend(safe=False)
+
+    def _mend(self, safe: bool) -> None:
+        """After a pass that synced some buckets only. Unless `safe`, those no longer hold the gradients."""
+        torch_private.reset_reducer(self.wrapper)
+        fault = "a backward pass left out parameters that DistributedDataParallel was waiting for"
+        if self.wrapper.gradient_as_bucket_view and not safe:
+            raise RuntimeError(
+                f"{fault}, and the window is lost; make inputs= cover them, pass "
+                "find_unused_parameters=True, or turn gradient_as_bucket_view off"
+            )
+        log_once(f"{fault}, so surestep averages the gradients afterwards; try find_unused_parameters=True")
+
+
+class Replicated(Shared):
+    name = "ddp"
+
+    def __init__(self, wrappers: Sequence[DistributedDataParallel]) -> None:
+        super().__init__(wrappers)
+        if len({tuple(dist.get_process_group_ranks(each.process_group)) for each in wrappers}) > 1:
+            raise ValueError(
+                "model: its DistributedDataParallel wrappers span different ranks; use one group"
+            )
+        self.ranks = Ranks(wrappers[0].process_group, wrappers[0].device)
+        self._replicas = list(map(_Replica, wrappers))
+        self._managed = {id(param) for replica in self._replicas for param in replica.params}
+
+    def admit(self, index: ParameterIndex) -> None:
+        ignored = {
+            id(param)
+            for wrapper in self.wrappers
+            for name, param in wrapper.module.named_parameters()
+            if name in wrapper.parameters_to_ignore and param.requires_grad
+        }
+        if names := [n for n, p in zip(index.names, index.optimized, strict=True) if id(p) in ignored]:
+            raise ValueError(
+                f"{listing(names)}: DistributedDataParallel was told to ignore these, so the ranks would not "
+                "share one norm; leave them to DDP, or give them a stepper of their own"
+            )
+
+    def forward(self, last: bool) -> Sequence[AbstractContextManager[None]]:
+        return [each.no_sync() for each in self.wrappers if not (last or torch_private.must_sync(each))]
+
+    @contextmanager
+    def backward(self, sums: Sums) -> Iterator[None]:
+        with ExitStack() as stack:
+            for replica in self._replicas:
+                stack.enter_context(replica.backward(sums))
+            yield
+
+    def unmanaged(self, params: Sequence[Tensor]) -> list[Tensor]:
+        return [param for param in params if id(param) not in self._managed and param.requires_grad]
+
+    def unaveraged(self, params: Sequence[Tensor]) -> list[Tensor]:
+        behind = [replica.params for replica in self._replicas if replica.unsynced]
+        keys = {id(param) for each in (*behind, self.unmanaged(params)) for param in each}
+        return [param for param in params if id(param) in keys] if keys else []
+
+    def forget(self) -> None:
+        for replica in self._replicas:
+            replica.forget()
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "unsynced": [replica.unsynced for replica in self._replicas],
+            "sends_buffers": [wrapper.require_forward_param_sync for wrapper in self.wrappers],
+        }
+
+    def load(self, saved: dict[str, Any], sums: Sums) -> None:
+        alike = len(saved["unsynced"]) == len(self._replicas)
+        for at, replica in enumerate(self._replicas):
+            replica.resume(not alike or saved["unsynced"][at], sums)
+            replica.wrapper.require_forward_param_sync = not alike or saved["sends_buffers"][at]

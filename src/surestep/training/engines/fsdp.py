@@ -1,0 +1,101 @@
+"""FSDP2, which averages every micro-batch into the shards of `.grad` by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from surestep.common.dtypes import HALF
+from surestep.common.torch_private import reset_sharding, shard_groups
+from surestep.errors import listing
+from surestep.optim.sums import Sums
+from surestep.parallel.ranks import Ranks
+from surestep.parallel.shards import is_sharded
+from surestep.training.engines.shared import Shared
+from surestep.training.parameter_index import ParameterIndex
+
+
+class Sharded(Shared):
+    name = "fsdp2"
+
+    def __init__(self, model: nn.Module, modules: Sequence[Any]) -> None:
+        super().__init__()
+        self._modules = modules
+        self._groups = [group for module in modules for group in shard_groups(module)]
+        self.rest()
+        self.uses_fp16 = any(torch.float16 in group.dtypes for group in self._groups)
+        if not self._groups:
+            raise ValueError("model: fully_shard manages none of its parameters; leave it unwrapped")
+        mesh = self._groups[0].mesh
+        managed = {id(param) for group in self._groups for param in group.sharded()}
+        if any(
+            is_sharded(param) and (id(param) not in managed or param.device_mesh != mesh)
+            for param in model.parameters()
+        ):
+            raise ValueError(
+                "model: a stepper needs every DTensor parameter on the one mesh that fully_shard was given; "
+                "with tensor or expert parallelism, call surestep.guarded_step after your own backward"
+            )
+        if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
+            raise ValueError("model: a stepper needs a hybrid mesh to span all ranks; use a 1-D mesh, or all")
+        self.ranks = Ranks(mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD, mesh.device_type)
+
+    def admit(self, index: ParameterIndex) -> None:
+        if names := [
+            name
+            for name, param in zip(index.names, index.optimized, strict=True)
+            if param.dtype in HALF and param.requires_grad and is_sharded(param)
+        ]:
+            raise ValueError(
+                f"{listing(names)}: half parameters under fully_shard would have their gradients summed in "
+                "half; keep them fp32, and give fully_shard a MixedPrecisionPolicy(param_dtype=...)"
+            )
+
+    def forward(self, last: bool) -> Sequence[AbstractContextManager[None]]:
+        return [self._recovering()]
+
+    @contextmanager
+    def _recovering(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.recover()
+            raise
+
+    def at_rest(self) -> bool:
+        return all(group.at_rest() for group in self._groups)
+
+    def rest(self) -> None:
+        """An evaluation leaves the root's weights gathered, and an update would not reach those."""
+        if not self.at_rest():
+            for module in self._modules:
+                module.reshard()
+
+    def recover(self) -> None:
+        for module in self._modules:
+            reset_sharding(module)
+
+    def unmanaged(self, params: Sequence[Tensor]) -> list[Tensor]:
+        return [param for param in params if param.requires_grad and not is_sharded(param)]
+
+    def leaves(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [*self.unmanaged(params), *(leaf for group in self._groups for leaf in group.unsharded())]
+
+    def in_graph(self, inputs: Any) -> Any:
+        """Autograd never sees a sharded parameter, and would pass over it without a word."""
+        stand_ins = {key: leaf for group in self._groups for key, leaf in group.stand_ins().items()}
+        given = inputs.values() if isinstance(inputs, Mapping) else inputs
+        return [stand_ins.get(id(each), each) for each in ([given] if isinstance(given, Tensor) else given)]
+
+    def backward(self, sums: Sums) -> AbstractContextManager[None]:
+        if not all(group.averages() for group in self._groups):
+            raise RuntimeError(
+                "a stepper needs FSDP2 to average every micro-batch; drop set_requires_gradient_sync(False), "
+                "set_requires_all_reduce(False) and set_gradient_divide_factor; use accumulate= and weight="
+            )
+        return nullcontext()

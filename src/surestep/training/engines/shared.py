@@ -1,0 +1,169 @@
+"""A window over several ranks, and what it asks of their engine.
+
+Between micro-batches, the mean over the ranks of what they hold is the window's sum over their number.
+Averaging keeps that true, however often it is done and by whom. So an engine may average what it likes, and
+the end of the window averages whatever is left.
+
+That needs one divisor on all ranks. It is fixed when the window opens, from the weights of the last one, so
+that a backward pass starts from about `scale / accumulate` as it does in one process.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from surestep.optim.sums import Sums
+from surestep.training.engines.base import Engine
+from surestep.training.engines.replicas import DriftCheck, align_masters, average
+from surestep.training.parameter_index import ParameterIndex
+from surestep.training.window import Totals, Window
+
+
+class Shared(Engine):
+    """An engine of several ranks."""
+
+    def window(self) -> Window:
+        return SharedWindow(self)
+
+    def align(self, index: ParameterIndex, optimizers: Sequence[Optimizer]) -> None:
+        for param in self.unmanaged(index.optimized):
+            self.ranks.copy_from(0, param)
+        align_masters(self.ranks, optimizers)
+
+    def unmanaged(self, params: Sequence[Tensor]) -> list[Tensor]:
+        """The trainable ones that torch's engine does not know of."""
+        raise NotImplementedError
+
+    def leaves(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The tensors at which this rank's own gradients arrive."""
+        return params
+
+    def in_graph(self, inputs: Any) -> Any:
+        """The `inputs=` of a backward pass, as autograd knows them."""
+        return inputs
+
+    def backward(self, sums: Sums) -> AbstractContextManager[None]:
+        """The context for a backward pass. The half gradients of earlier ones are in `sums`."""
+        raise NotImplementedError
+
+    def unaveraged(self, params: Sequence[Tensor]) -> list[Tensor]:
+        """Those whose gradient may still differ between the ranks: the same list on each."""
+        return self.unmanaged(params)
+
+    def forget(self) -> None:
+        """The window has ended or was dropped."""
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def load(self, saved: dict[str, Any], sums: Sums) -> None:
+        """Go on from the `state` of an engine of this kind."""
+
+
+def _divisor(weight: Tensor, count: Tensor) -> Tensor:
+    """The mean weight, rounded up to a power of two. NaN if there is none."""
+    mean = weight / count
+    mantissa = torch.frexp(mean).mantissa
+    return mean / mantissa.masked_fill(mantissa == 0.5, 1)
+
+
+def _masked(weight: float | Tensor, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None or (gradient.is_sparse and weight):
+        return gradient
+    if gradient.is_sparse or not isinstance(weight, Tensor):
+        return torch.zeros_like(gradient)
+    return torch.where(weight.to(gradient.device) == 0, 0, gradient)
+
+
+class SharedWindow(Window):
+    def __init__(self, engine: Shared) -> None:
+        self._engine, self._ranks, self._drift = engine, engine.ranks, DriftCheck(engine.ranks)
+        self._agreed: Tensor | None = None  # the divisor
+        super().__init__()
+
+    def clear(self) -> None:
+        super().clear()
+        self._engine.forget()
+
+    def open(self, index: ParameterIndex, accumulate: int) -> None:
+        super().open(index, accumulate)
+        self._index = index
+        self._weighty = torch.zeros_like(self.weight)  # micro-batches that weigh more than 0
+
+    def add(self, loss: Tensor, weight: float | Tensor, scale: Tensor, options: dict[str, Any]) -> None:
+        if not loss.requires_grad:
+            raise ValueError(
+                "loss: it has no graph, but the other ranks wait for this one's backward pass; to drop a "
+                "micro-batch, give the model's own loss with weight=0"
+            )
+        if self._agreed is None:
+            own = torch.stack([(self.weight + weight) * self.span, self._weighty + (weight > 0)])
+            self._agreed = _divisor(*self._ranks.total(own)).nan_to_num(1, 1, 1)
+        self._agreed = self._agreed.to(scale.device)
+        if options.get("inputs") is not None:
+            options = {**options, "inputs": self._engine.in_graph(options["inputs"])}
+        self._set_aside()
+        seed = scale * weight / (self._agreed * self.divisor)
+        with self._masking(weight), self._engine.backward(self.sums):
+            self._propagate(loss, seed, weight, options)
+        self._weighty = self._weighty + (weight > 0)
+        self._count()
+
+    def close(self, scale: Tensor, mean: bool) -> Totals:
+        assert self._agreed is not None
+        divisor, size = self._agreed.to(scale.device), self._ranks.size
+        self._set_aside()
+        average(self._ranks, self._engine.unaveraged(self._index.optimized), self.sums)
+        tallies = torch.stack(
+            [self.loss, self.weight, self.overflows, self.weight * self.span, self._weighty]
+        )
+        marks = self._drift.marks(self._index, scale)
+        tallies, marks = self._ranks.total(torch.cat([tallies, marks])).split([len(tallies), len(marks)])
+        self._drift.compare(marks, self._index.defers)
+        self.loss, self.weight, self.overflows, spanned, weighty = tallies
+        following = _divisor(spanned, weighty)
+        self._used, self._agreed = divisor, torch.where(following.isfinite(), following, divisor)
+        return super().close(scale / (divisor * size), mean)
+
+    def decided(self, decision: Tensor) -> None:
+        self._drift.note(decision)
+
+    def rewind(self) -> None:
+        self._agreed = self._used
+
+    def agreement(self) -> dict[str, Any]:
+        return {
+            "rank": self._ranks.rank,
+            "engine": self._engine.name,
+            "divisor": None if self._agreed is None else float(self._agreed),
+            "weighty": int(self._weighty) if self.micro_batches else 0,
+            "wrappers": self._engine.state(),
+        }
+
+    def agree(self, saved: dict[str, Any] | None) -> None:
+        self._drift, self._agreed = DriftCheck(self._ranks), None
+        if saved is None:
+            return
+        if saved["divisor"] is not None:
+            self._agreed = torch.tensor(saved["divisor"], dtype=torch.float64, device="cpu")
+        if self.micro_batches:
+            self._weighty = self._weighty + saved["weighty"]
+        if saved["engine"] == self._engine.name:
+            self._engine.load(saved["wrappers"], self.sums)
+
+    @contextmanager
+    def _masking(self, weight: float | Tensor) -> Iterator[None]:
+        """A micro-batch of weight 0 still has to take part, and 0 times NaN would reach every rank."""
+        with ExitStack() as hooks:
+            if isinstance(weight, Tensor) or weight == 0:
+                for leaf in self._engine.leaves(self.params):
+                    if leaf.requires_grad:
+                        hooks.enter_context(leaf.register_hook(partial(_masked, weight)))
+            yield

@@ -1,0 +1,84 @@
+"""Which parameters a stepper trains, under which names, and whether that still holds."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from itertools import chain
+from operator import attrgetter, is_, methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from surestep.common.names import optimizer_names, parameter_names
+from surestep.common.torch_private import registries
+from surestep.errors import listing
+from surestep.kernels.choice import backend_for
+from surestep.kernels.table import device_of, dtype_of
+from surestep.optim.base import parameters, refuse_shared
+
+
+class ParameterIndex:
+    """A survey of a model and its optimizers, and a cheap way to tell when it is out of date."""
+
+    def __init__(
+        self, model: nn.Module, optimizers: list[Optimizer], previous: ParameterIndex | None = None
+    ) -> None:
+        self.name_of = parameter_names(model)
+        self.everything = list(self.name_of)
+        self.optimized = [param for optimizer in optimizers for param in parameters(optimizer)]
+        self._refuse_strangers(optimizers, previous)
+        self.names = [self.name_of[param] for param in self.optimized]
+        refuse_shared(self.optimized, lambda: self.names)
+
+        claimed = set(self.optimized)
+        self.unclaimed = [
+            n for param, n in self.name_of.items() if param.requires_grad and param not in claimed
+        ]
+        if new := [name for name in self.unclaimed if previous is None or name not in previous.unclaimed]:
+            message = f"{listing(new)}: trainable but in no optimizer, so never updated; add or freeze them"
+            warnings.warn(message, stacklevel=3)
+
+        devices = list(dict.fromkeys(param.device for param in self.everything))
+        self.device_types = list(dict.fromkeys(device.type for device in devices))
+        deferring = [d for d in dict.fromkeys(map(device_of, self.optimized)) if backend_for(d).defers]
+        self.defers = bool(deferring)
+        self.home = deferring[0] if deferring else torch.device("cpu")  # of the loss scale and the tallies
+
+        self._registries: list[Mapping[str, Any]] = [
+            r for module in model.modules() for r in registries(module)
+        ]
+        self._members = self._members_now(optimizers)
+        self._traits = self._traits_now()
+
+    def holds(self, optimizers: list[Optimizer]) -> bool:
+        members = self._members_now(optimizers)
+        same = len(members) == len(self._members) and all(map(is_, members, self._members))
+        return same and self._traits == self._traits_now()
+
+    def _members_now(self, optimizers: list[Optimizer]) -> list[Any]:
+        return list(chain(*map(methodcaller("values"), self._registries), *map(parameters, optimizers)))
+
+    def _traits_now(self) -> list[list[Any]]:
+        return [
+            list(map(read, self.everything)) for read in (dtype_of, device_of, attrgetter("requires_grad"))
+        ]
+
+    def _refuse_strangers(self, optimizers: list[Optimizer], previous: ParameterIndex | None) -> None:
+        strangers = [at for at, param in enumerate(self.optimized) if param not in self.name_of]
+        if not strangers:
+            return
+        before: Mapping[Tensor, str] = previous.name_of if previous else {}
+        if replaced := [before[self.optimized[at]] for at in strangers if self.optimized[at] in before]:
+            raise RuntimeError(
+                f"{listing(replaced)}: the model has replaced these parameters (load_state_dict with "
+                "assign=True, or a new layer), so the optimizer would train the old ones; load in place, or "
+                "build the optimizer and the stepper afterwards"
+            )
+        names = optimizer_names([optimizer.param_groups for optimizer in optimizers])
+        raise ValueError(
+            f"{listing([names[at] for at in strangers])}: in the optimizer but not in the model; pass every "
+            "trained module in an nn.ModuleDict, and build the optimizer after any load with assign=True"
+        )

@@ -1,0 +1,117 @@
+"""The host's account of the updates: how many were applied, the schedule, and when to give up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from surestep.common.transfer import Readback
+from surestep.errors import DivergenceError, count, log
+from surestep.kernels.records import Decision, Reason
+from surestep.report import Report, cause
+from surestep.training.schedule import Schedule
+from surestep.training.window import Totals
+from surestep.update.guard import findings
+from surestep.update.stages import Measurement
+
+_ADVICE = {
+    "loss": "Look for bad data, a forward pass that overflows, or too high a rate",
+    "gradient": "Look for an infinite slope, such as sqrt's at 0, or a loss scale that is held too high",
+}
+
+
+class Progress:
+    """Where the device decides, an update is settled only when the next one starts, or on being asked."""
+
+    def __init__(self, schedule: Schedule, max_skips: int) -> None:
+        self.schedule = schedule
+        self.max_skips = count("max_skips", max_skips)
+        self.updates = 0
+        self.skips = 0  # in a row, and not finite: an empty window says nothing about divergence
+        self._pending: tuple[Report, Callable[[], None]] | None = None
+        self._diverged: Report | None = None
+
+    def report(
+        self,
+        totals: Totals,
+        measurement: Measurement,
+        decision: Tensor,
+        scale: Tensor,
+        names: Sequence[str],
+        replays: int,
+    ) -> Report:
+        """The report of the next update, which is read from the device when it is first needed."""
+        rates = [math.nan if rate is None else rate for rate in self.schedule.rates()]
+        copy, updates = Readback(decision, totals.loss, totals.weight, scale, *rates), self.updates
+
+        def read() -> dict[str, Any]:
+            numbers, fields = copy.wait(), len(Decision._fields)
+            verdict, (loss, weight, scale, *lr) = Decision(*numbers[:fields]), numbers[fields:]
+            return findings(verdict, measurement, lambda: names) | {
+                "updates": updates + (not verdict.reason),
+                "reason": Reason(int(verdict.reason)).name.lower() if verdict.reason else None,
+                "loss": loss,
+                "weight": weight,
+                "micro_batches": totals.micro_batches,
+                "loss_scale": scale,
+                "lr": lr,
+                "replays": replays,
+            }
+
+        return Report(read)
+
+    def record(self, report: Report, deferred: bool) -> None:
+        if deferred:
+            self._pending = report, self.schedule.advance_on_trust()
+            return
+        self._count(report)
+        if report.applied:
+            self.schedule.advance()
+        self.check()
+
+    def settle(self) -> None:
+        if self._pending is not None:
+            (report, take_back), self._pending = self._pending, None
+            self._count(report)
+            if not report.applied:
+                take_back()
+
+    def check(self) -> None:
+        """Settle, and raise if the last update was one skip too many."""
+        self.settle()
+        report, self._diverged = self._diverged, None
+        if report is not None and report.reason is not None:
+            raise DivergenceError(
+                f"{self.skips} updates in a row were skipped, the last because "
+                f"{cause(report.reason, report.culprits)}, at loss scale {report.loss_scale:g}. The weights "
+                f"are still those of update {self.updates}.\n"
+                f"{_ADVICE[report.reason]}; surestep.diagnose finds the layer.",
+                report.reason,
+                report.culprits,
+            )
+
+    @property
+    def skips_left(self) -> int:
+        """Until the run is stopped. It does not wait, so an update that is pending may yet take one."""
+        return self.max_skips - self.skips
+
+    def state(self) -> dict[str, int]:
+        self.settle()
+        return {"updates": self.updates, "skips": self.skips}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        self.updates, self.skips = saved["updates"], saved["skips"]
+        self._pending = self._diverged = None
+
+    def _count(self, report: Report) -> None:
+        self.updates = report.updates
+        if report.applied:
+            self.skips = 0
+            return
+        log.warning("%s", report)
+        if report.reason != "empty":
+            self.skips += 1
+            self._diverged = report if self.skips >= self.max_skips else None

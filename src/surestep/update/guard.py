@@ -1,0 +1,88 @@
+"""The guarded step: unscale, check, clip and update in one call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from surestep.common.names import optimizer_names
+from surestep.common.torch_private import eager
+from surestep.common.transfer import Readback
+from surestep.errors import log, positive
+from surestep.kernels.records import Decision
+from surestep.optim.base import optimizer_list, parameters, refuse_shared
+from surestep.optim.fused import Fused
+from surestep.report import Outcome, cause
+from surestep.update import stages
+
+# The last outcome of each optimizer whose device may still be working on it.
+_unread: WeakKeyDictionary[Optimizer, Outcome] = WeakKeyDictionary()
+
+
+def findings(
+    decision: Decision, measurement: stages.Measurement, names: Callable[[], Sequence[str]]
+) -> dict[str, Any]:
+    """The fields of an `Outcome`. `names` are those of the gradients that were measured."""
+    positions = measurement.culprits(decision)
+    known = names() if positions else []
+    return {
+        "applied": not decision.reason,
+        "grad_norm": decision.norm,
+        "culprits": [known[at] for at in positions],
+    }
+
+
+@eager
+def guarded_step(
+    optimizer: Optimizer | Sequence[Optimizer],
+    *,
+    clip_norm: float | None = None,
+    norm_type: float = 2.0,
+    clip_value: float | None = None,
+    loss_scale: float | Tensor = 1.0,
+) -> Outcome:
+    """Unscale, check and clip the gradients now in `.grad`, then update; or skip, if one is not finite.
+
+    Several optimizers, ours or foreign, share one norm and one decision. Clipping is torch's: by value
+    first, then by norm. `.grad` is not cleared, and its values afterwards are unspecified.
+    """
+    optimizers, clip = optimizer_list(optimizer), stages.clipping(clip_norm, norm_type, clip_value)
+    names = partial(optimizer_names, [each.param_groups for each in optimizers])
+    if len(optimizers) > 1 or not isinstance(optimizers[0], Fused):  # ours refuse it when they are built
+        refuse_shared([param for each in optimizers for param in parameters(each)], names)
+    if _unread and optimizers[0] in _unread:
+        _unread.pop(optimizers[0])._settle()
+
+    factor = _unscaling(loss_scale)
+    sources = stages.gather(optimizers, {})
+    measurement = stages.measure(sources, factor, clip)
+    decision = stages.decide(measurement)
+    stages.apply(sources, decision, measurement.decider.defers)
+
+    copy = Readback(decision)
+
+    def read() -> dict[str, Any]:
+        fields = findings(Decision(*copy.wait()), measurement, names)
+        if not fields["applied"]:
+            log.warning("update skipped: %s", cause("gradient", fields["culprits"]))
+        return fields
+
+    outcome = Outcome(read)
+    if measurement.decider.defers:
+        _unread[optimizers[0]] = outcome
+    else:
+        outcome._settle()
+    return outcome
+
+
+def _unscaling(loss_scale: float | Tensor) -> float | Tensor:
+    if isinstance(loss_scale, Tensor) and loss_scale.numel() == 1:
+        if loss_scale.is_cuda:
+            return loss_scale.detach().double().reciprocal().reshape(())
+        loss_scale = loss_scale.item()
+    return 1 / positive("loss_scale", loss_scale, "use 1 for no scaling")

@@ -1,0 +1,64 @@
+import inspect
+import re
+import subprocess
+import sys
+import warnings
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+
+import surestep
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HOSTS = sorted((ROOT / "docs" / "hosts").glob("*.md"))
+
+
+def examples(page):
+    """The page with all but its Python blanked, so that a traceback has the page's lines."""
+    text, code = page.read_text(encoding="utf-8"), ""
+    for block in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        code += "\n" * (text.count("\n", 0, block.start(1)) - code.count("\n")) + block[1]
+    return code
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        exec(compile(examples(page), str(page), "exec"), {"__name__": "example"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", HOSTS, ids=lambda page: page.name)
+def test_the_hosts_examples_run(page, tmp_path):
+    """Each in a process of its own, since an integration registers itself with its host."""
+    script = tmp_path / "example.py"
+    script.write_text(examples(page), encoding="utf-8")
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES + HOSTS, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_reference_has_every_public_name_with_its_real_arguments():
+    def arguments(function):
+        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8").partition("## Commands")[0]
+    rows = dict(re.findall(r"^\| \[`([\w.]+)`\]\S+ \| (?:`\((.*)\)`)?", page, re.MULTILINE))
+    public = {*surestep.__all__, *(f"groups.{name}" for name in surestep.groups.__all__)}
+    assert rows.keys() == public - {"groups"}
+    for name, listed in rows.items():
+        if listed:
+            assert arguments(eval(f"lambda {listed}: None")) == arguments(attrgetter(name)(surestep)), name

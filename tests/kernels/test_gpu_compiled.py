@@ -1,0 +1,152 @@
+"""What Triton makes of each kernel, and when the gpu back end is chosen. None of it needs a GPU."""
+
+import logging
+import re
+import subprocess
+import sys
+from collections import deque
+from functools import partial
+from itertools import product
+
+import pytest
+import torch
+from layouts import LEAN, options
+from support import DTYPES
+
+import surestep
+from surestep.errors import log_once
+from surestep.kernels import choice
+from surestep.kernels.records import Clip
+from surestep.optim.sums import Sums
+
+triton = pytest.importorskip("triton")
+from surestep.kernels import gpu  # noqa: E402
+
+compiling = pytest.mark.skipif(gpu.INTERPRETED, reason="TRITON_INTERPRET is set")
+
+OPTIMIZERS = (
+    surestep.SGD,
+    partial(surestep.SGD, momentum=0.9),
+    surestep.AdamW,
+    partial(surestep.Adam, amsgrad=True),
+)
+
+
+@pytest.fixture(scope="module")
+def launches():
+    """Each kernel with the arguments that the back end gives it, over every layout and norm."""
+    found, kernels = {}, gpu.GPU("cpu")
+
+    def launch(kernel, device, programs, *arguments):
+        kinds = (getattr(argument, "dtype", type(argument)) for argument in arguments)
+        found[(kernel, *kinds)] = arguments
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gpu.Kernel, "launch", launch)
+        patch.setattr(gpu, "INTERPRETED", True)  # a CPU tensor stands for one on the device
+        patch.setattr(choice, "_load", lambda *_: kernels)
+        patch.setattr(choice, "_recent", deque())
+        number = torch.ones((), dtype=torch.float64)
+        for dtype in DTYPES:
+            param, sums = torch.nn.Parameter(torch.ones(3, dtype=dtype)), Sums()
+            param.grad = torch.ones_like(param)
+            for factor in 1.0, number:
+                sums.add([param], factor)
+            for make, held in product(OPTIMIZERS, ({}, sums.held)):
+                sources = surestep.update.stages.gather([make([param])], held)
+                surestep.update.stages.apply(sources, number.repeat(4), deferred=True)
+            for norm, bound in product((1.0, 2.0, torch.inf), (1.0, torch.inf)):
+                surestep.update.stages.measure(
+                    surestep.update.stages.gather([surestep.SGD([param])], {}), number, Clip(1, norm, bound)
+                )
+        param = torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
+        param.grad = torch.ones_like(param)
+        for make, layout in product(OPTIMIZERS[1:3], LEAN):
+            sources = surestep.update.stages.gather([make([param], **options(layout))], {})
+            surestep.update.stages.apply(sources, number.repeat(4), deferred=True)
+        for norm, (factor, veto) in product((1.0, 2.0, 3.0, torch.inf), ((1.0, 0), (number, number.long()))):
+            kernels.decide([], factor, veto, Clip(1.0, norm))
+        for dtype in *DTYPES, torch.float64, torch.int64:
+            kernels.restore([torch.ones(3, dtype=dtype)], [torch.ones(3, dtype=dtype)], number.repeat(4))
+    return [(kernel, arguments) for (kernel, *_), arguments in found.items()]
+
+
+def accesses(name):
+    """How many 128-bit accesses move a thread's 8 elements in that format. 8-bit codes take 64 bits."""
+    counts = {"fp32": 2, "fp16": 1, "bf16": 1, "bf16_stochastic": 1, "bf16_split": 2, "int8": 0, "uint8": 0}
+    return counts.get(name, 3)
+
+
+def promised(kernel, arguments):
+    """128-bit loads and stores, and the most registers. More accesses would mean a hint in a masked path."""
+    name, constants = kernel.program.__name__, kernel.constants
+    if name == "apply":
+        gradient, weight, moments = constants[:3]
+        stores = sum(map(accesses, (weight, *moments)))
+        return accesses(gradient) + stores, stores, 72 if len(moments) < 3 else 88
+    if name == "measure":
+        return accesses(constants[0]) * (8 if arguments[-1] is None else 2), 0, 80
+    return (accesses(constants[0]) + 2, 2, 72) if name == "add" else (0, 0, 80)
+
+
+@compiling
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("program", ["measure", "decide", "prepare", "apply", "add", "restore"])
+def test_every_kernel_compiles_to_wide_accesses_and_few_registers(launches, tmp_path, program, capability):
+    target, cubin = triton.backends.compiler.GPUTarget("cuda", capability, 32), tmp_path / "kernel.cubin"
+    own = [(kernel, arguments) for kernel, arguments in launches if kernel.program.__name__ == program]
+    assert own
+    for kernel, arguments in own:
+        code = kernel.compile(arguments, target).asm
+        cubin.write_bytes(code["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+        loads, stores, most = promised(kernel, arguments)
+        wide = [len(re.findall(rf"{verb}\.global\.v4\.b32", code["ptx"])) for verb in ("ld", "st")]
+        assert (wide, stack) == ([loads, stores], 0), kernel.constants
+        assert registers <= most, kernel.constants
+        if program in ("apply", "add"):  # or it would not round as the interpreter does
+            assert not re.search(r"fma\.|\.ftz|\.approx|div\.full", code["ptx"]), kernel.constants
+
+
+@pytest.fixture
+def unchosen(monkeypatch):
+    monkeypatch.delenv("SURESTEP_BACKEND", raising=False)
+    for cached in choice._load, log_once:
+        cached.cache_clear()
+    yield
+    choice._load.cache_clear()
+
+
+def test_without_triton_cuda_falls_back_and_says_so_once(unchosen, monkeypatch, caplog):
+    for name in [name for name in sys.modules if name.startswith(gpu.__name__)]:
+        monkeypatch.delitem(sys.modules, name)
+    for name in "triton", "triton.language":
+        monkeypatch.setitem(sys.modules, name, None)
+    with caplog.at_level(logging.WARNING, "surestep"):
+        assert surestep.backend("cuda") == surestep.backend("cuda:1") == "reference"
+    (message,) = caplog.messages
+    assert "triton" in message
+    monkeypatch.setenv("SURESTEP_BACKEND", "gpu")
+    with pytest.raises(RuntimeError, match="SURESTEP_BACKEND=gpu"):
+        surestep.backend("cuda")
+
+
+@pytest.mark.parametrize(("interpreted", "device"), [(False, "cpu"), (True, "cuda")])
+def test_kernels_never_get_addresses_that_they_cannot_reach(unchosen, monkeypatch, interpreted, device):
+    monkeypatch.setattr(gpu, "INTERPRETED", interpreted)
+    if not interpreted:
+        monkeypatch.setenv("SURESTEP_BACKEND", "gpu")
+    assert surestep.backend(device) == "reference"
+
+
+def test_the_host_is_timed_without_a_gpu_and_leaves_the_back_ends_alone(unchosen):
+    testing = pytest.importorskip("typer.testing")
+    from surestep.cli import app
+
+    before = surestep.backend()
+    result = testing.CliRunner().invoke(app, ["bench", "--host", "--dtype", "bf16", "--rounds", "1"])
+    assert "adamw bf16" in result.stdout
+    assert surestep.backend() == before
+    assert testing.CliRunner().invoke(app, ["bench", "--host", "--groups"]).exit_code == 2
