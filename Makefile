@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Work stealing keeps neighbouring tests in one process, where they share imports, kernels and groups of ranks.
+PYTEST := $(BIN)/pytest -q -n logical --maxprocesses 4 --dist worksteal
 
 .PHONY: demo bench test interpreted gpu quick lint wheel
 
@@ -11,11 +13,11 @@ bench: $(VENV)/.installed
 	$(BIN)/surestep bench
 
 test: lint interpreted
-	$(BIN)/pytest -q
+	$(PYTEST)
 
 # Every test of a back end, on the GPU kernels under Triton's interpreter.
 interpreted: $(VENV)/.installed-test
-	TRITON_INTERPRET=1 SURESTEP_BACKEND=gpu $(BIN)/pytest -q -m backend
+	TRITON_INTERPRET=1 SURESTEP_BACKEND=gpu $(PYTEST) -m backend
 
 # On a machine with a GPU. It installs nothing, and uses $(PYTHON) as it is.
 gpu:
@@ -26,7 +28,7 @@ wheel:
 	$(PYTHON) scripts/check_install.py
 
 quick: $(VENV)/.installed-test
-	$(BIN)/pytest -q -m "not slow" --ignore tests/integrations
+	$(PYTEST) -m "not slow" --ignore tests/integrations
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

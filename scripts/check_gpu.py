@@ -45,7 +45,7 @@ def tiny():
 
 
 def tests():
-    files = sorted(set(ROOT.glob("tests/test_gpu*.py")) - {ROOT / "tests/test_gpu_compiled.py"})
+    files = sorted(path for path in ROOT.glob("tests/*/test_gpu*.py") if path.name != "test_gpu_compiled.py")
     chosen = ["-k", "planted"] if REHEARSAL else []
     subprocess.run([sys.executable, "-m", "pytest", "-q", *files, *chosen], cwd=ROOT, check=True)
 

@@ -4,6 +4,13 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.fake_gpu"]
+
+# The suite runs a process on each core. A test of threads asks for them.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 # SURESTEP_BACKEND narrows the suite to one back end.
 BACKENDS = [os.environ["SURESTEP_BACKEND"]] if os.environ.get("SURESTEP_BACKEND") else ["reference", "cpu"]
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
@@ -22,7 +29,7 @@ if find_spec("hypothesis"):  # the GPU's own tests run where nothing can be inst
     settings.load_profile("seeded")
 
 if INTERPRETING and find_spec("triton"):
-    import interpreter
+    from tests.support import interpreter
 
     interpreter.adjust()
 

@@ -4,15 +4,15 @@ import warnings
 
 import pytest
 import torch
-from ranks import mine, on, wrap
-from steppers import Point
-from support import parameter
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import surestep
 from surestep.common import torch_private
 from surestep.optim.base import Keeper
+from tests.support.ranks import mine, on, wrap
+from tests.support.steppers import Point
+from tests.support.tensors import parameter
 
 
 @on(2)

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from steppers import INF, NAN, PRECISIONS, as_input, descend
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import surestep
 from surestep import diagnose
+from tests.support.steppers import INF, NAN, PRECISIONS, as_input, descend
 
 FP16 = ["fp16-mixed", "fp16-weights", "fp16-true"]
 EYE, ROW = torch.eye(3, 4, dtype=torch.bool), torch.tensor([[False], [True], [False]]).expand(3, 4)

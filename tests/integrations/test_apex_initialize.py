@@ -9,14 +9,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from apex_support import LEVELS, fresh_amp, normed, point, scales, update  # noqa: F401
-from steppers import INF, Point
-from support import assert_same
 from torch import nn
 
 from surestep.common.torch_private import REPLICATE
 from surestep.errors import log_once
 from surestep.integrations.apex import amp, fp16_utils, normalization, parallel
+from tests.support.apex import LEVELS, fresh_amp, normed, point, scales, update  # noqa: F401
+from tests.support.steppers import INF, Point
+from tests.support.tensors import assert_same
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 levels = pytest.mark.parametrize("level", LEVELS)

@@ -10,13 +10,13 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from apex_support import fresh_amp, installer  # noqa: F401
-from ranks import LOOPBACK
-from steppers import flat
 from torch import nn
 
 from surestep.integrations.apex import __main__ as launcher
 from surestep.integrations.apex import amp, optimizers
+from tests.support.apex import fresh_amp, installer  # noqa: F401
+from tests.support.ranks import LOOPBACK
+from tests.support.steppers import flat
 
 # ruff: noqa: F811
 

@@ -4,9 +4,13 @@ import copy
 
 import pytest
 import torch
-from apex_support import fresh_amp, update  # noqa: F401
-from steppers import Point
-from support import (
+
+from surestep.integrations.apex import amp
+from surestep.integrations.apex.optimizers import FusedAdam, FusedSGD, NpuFusedAdamW
+from surestep.integrations.apex.parallel import LARC
+from tests.support.apex import fresh_amp, update  # noqa: F401
+from tests.support.steppers import Point
+from tests.support.tensors import (
     DTYPES,
     assert_same,
     assert_trained_alike,
@@ -16,10 +20,6 @@ from support import (
     train,
     twins,
 )
-
-from surestep.integrations.apex import amp
-from surestep.integrations.apex.optimizers import FusedAdam, FusedSGD, NpuFusedAdamW
-from surestep.integrations.apex.parallel import LARC
 
 
 @pytest.mark.parametrize(

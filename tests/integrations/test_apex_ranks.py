@@ -5,12 +5,12 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.distributed as dist
-from apex_support import LEVELS, PAIRS, backward, point, scales, update
-from ranks import assert_agreed, mine, on, wrap
-from steppers import INF, Point, batches, flat, mlp, mse
 from torch import nn
 
 from surestep.integrations.apex import amp, parallel
+from tests.support.apex import LEVELS, PAIRS, backward, point, scales, update
+from tests.support.ranks import assert_agreed, mine, on, wrap
+from tests.support.steppers import INF, Point, batches, flat, mlp, mse
 
 WRAPPERS = {
     "torch": wrap,

@@ -5,16 +5,16 @@ import io
 
 import pytest
 import torch
-from apex_support import LEVELS, PAIRS, backward, fresh_amp, normed, point, scales, update  # noqa: F401
 from hypothesis import given
 from hypothesis import strategies as st
-from steppers import INF, NAN, Point, batches, mse
-from support import assert_same
 from torch import nn
 
 import surestep
 from surestep.integrations.apex import amp, optimizers
 from surestep.integrations.apex._driver import stepper_arguments
+from tests.support.apex import LEVELS, PAIRS, backward, fresh_amp, normed, point, scales, update  # noqa: F401
+from tests.support.steppers import INF, NAN, Point, batches, mse
+from tests.support.tensors import assert_same
 
 levels = pytest.mark.parametrize("level", LEVELS)
 kinds = pytest.mark.parametrize("kind", [torch.optim.SGD, optimizers.FusedSGD])

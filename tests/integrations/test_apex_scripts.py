@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from apex_support import LEVELS, PAIRS, backward, fresh_amp, scales  # noqa: F401
-from steppers import flat
 from torch import nn
 from torch.nn import functional as F
 
 from surestep.integrations.apex import amp
+from tests.support.apex import LEVELS, PAIRS, backward, fresh_amp, scales  # noqa: F401
+from tests.support.steppers import flat
 
 pytestmark = [pytest.mark.parametrize("level", LEVELS), pytest.mark.parametrize("name", PAIRS)]
 

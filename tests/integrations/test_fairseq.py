@@ -11,13 +11,13 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
-import ranks
 import torch
-from support import assert_same, parameter
 from torch import nn
 
 import surestep
 from surestep.integrations.fairseq import DynamicLossScaler, FP16Optimizer
+from tests.support import ranks
+from tests.support.tensors import assert_same, parameter
 
 RULES = ["adam", "sgd", "nag"]
 SHAPES = [(5, 7), (3,), (), (2, 3, 2, 2)]

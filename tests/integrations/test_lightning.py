@@ -19,7 +19,10 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.connectors import signal_connector
 from lightning.pytorch.tuner import Tuner
-from lightning_support import (
+
+import surestep
+from surestep.integrations.lightning import SurestepPrecision
+from tests.support.lightning import (
     ADVICE,
     Batches,
     Net,
@@ -33,10 +36,7 @@ from lightning_support import (
     value,
     weights,
 )
-from steppers import INF, NAN, assert_identical
-
-import surestep
-from surestep.integrations.lightning import SurestepPrecision
+from tests.support.steppers import INF, NAN, assert_identical
 
 pytestmark = [
     pytest.mark.slow,

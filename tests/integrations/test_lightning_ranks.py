@@ -5,12 +5,12 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from lightning_support import Net, SaveAfter, Slope, data, fit, value, weights
-from ranks import assert_agreed, mine, on
-from steppers import NAN, assert_identical, flat
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import surestep
+from tests.support.lightning import Net, SaveAfter, Slope, data, fit, value, weights
+from tests.support.ranks import assert_agreed, mine, on
+from tests.support.steppers import NAN, assert_identical, flat
 
 net = partial(Net, norm=torch.nn.LayerNorm)
 

@@ -9,15 +9,15 @@ from unittest import mock
 
 import mmcv.runner as stock
 import pytest
-import ranks
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from mmcv_runs import PLAIN, Net, Point, big_batches, hook_of, run, runner_for, weights
 from torch import nn
 
 import surestep
 from surestep.integrations.apex import _state, amp
+from tests.support import ranks
+from tests.support.mmcv import PLAIN, Net, Point, big_batches, hook_of, run, runner_for, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*GradScaler")]
 

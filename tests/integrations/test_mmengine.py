@@ -6,7 +6,11 @@ from functools import partial
 import pytest
 import torch
 from mmengine.optim import OptimWrapper, OptimWrapperDict
-from mmengine_support import (
+
+import surestep
+from surestep.errors import log_once
+from surestep.integrations.mmengine import SurestepOptimWrapper
+from tests.support.mmengine import (
     OURS,
     Accuracy,
     Net,
@@ -23,11 +27,7 @@ from mmengine_support import (
     warm_up,
     weights,
 )
-from steppers import INF, NAN, Point, assert_identical
-
-import surestep
-from surestep.errors import log_once
-from surestep.integrations.mmengine import SurestepOptimWrapper
+from tests.support.steppers import INF, NAN, Point, assert_identical
 
 pytestmark = [
     pytest.mark.slow,

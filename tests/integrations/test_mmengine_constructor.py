@@ -9,11 +9,11 @@ import torch
 from mmengine.hooks import Hook
 from mmengine.optim import OptimWrapper, build_optim_wrapper
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
-from mmengine_support import OURS, Net, images, log_of, train, weights
-from steppers import assert_identical
 from torch import nn
 
 from surestep.integrations.mmengine import YOLOv5OptimizerConstructor, constructor
+from tests.support.mmengine import OURS, Net, images, log_of, train, weights
+from tests.support.steppers import assert_identical
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Environment variable TORCH_FORCE")]
 

@@ -7,7 +7,12 @@ import torch
 import torch.distributed as dist
 from mmengine.model import MMDistributedDataParallel
 from mmengine.structures import BaseDataElement
-from mmengine_support import (
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+import surestep
+from surestep.integrations.mmengine import SurestepOptimWrapper
+from tests.support.mmengine import (
     Accuracy,
     Net,
     Slope,
@@ -22,13 +27,8 @@ from mmengine_support import (
     warm_up,
     weights,
 )
-from ranks import assert_agreed, mine, on
-from steppers import NAN, Point, assert_identical, flat
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.optim import ZeroRedundancyOptimizer
-
-import surestep
-from surestep.integrations.mmengine import SurestepOptimWrapper
+from tests.support.ranks import assert_agreed, mine, on
+from tests.support.steppers import NAN, Point, assert_identical, flat
 
 
 @pytest.mark.parametrize("precision", [None, "bf16-weights"])

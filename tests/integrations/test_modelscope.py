@@ -7,7 +7,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
 from modelscope.trainers.hooks import CheckpointHook, OptimizerHook
@@ -22,6 +21,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 import surestep
 from surestep.integrations import modelscope as ours
 from surestep.integrations.apex import _state
+from tests.support import ranks
 
 pytestmark = pytest.mark.slow
 

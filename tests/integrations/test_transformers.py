@@ -6,7 +6,10 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from transformers_support import (
+
+import surestep
+from surestep.integrations.transformers import Trainer
+from tests.support.transformers import (
     Point,
     assert_same_run,
     build,
@@ -20,9 +23,6 @@ from transformers_support import (
     trained,
     weights,
 )
-
-import surestep
-from surestep.integrations.transformers import Trainer
 
 pytestmark = pytest.mark.slow
 

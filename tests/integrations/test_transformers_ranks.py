@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from ranks import assert_agreed, on
-from transformers_support import (
+
+from tests.support.ranks import assert_agreed, on
+from tests.support.transformers import (
     Point,
     assert_same_run,
     gpt,

@@ -6,7 +6,6 @@ from functools import partial
 
 import pytest
 import torch
-from support import DTYPES, assert_same, short
 from torch import nn
 
 import surestep
@@ -14,6 +13,7 @@ from surestep.kernels.choice import backend_for
 from surestep.kernels.records import WEIGHT, Decision, Reason
 from surestep.kernels.table import CHUNK, Shape, Table
 from surestep.optim.sums import Sums
+from tests.support.tensors import DTYPES, assert_same, short
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short)
 on_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

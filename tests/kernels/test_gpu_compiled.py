@@ -10,14 +10,14 @@ from itertools import product
 
 import pytest
 import torch
-from layouts import LEAN, options
-from support import DTYPES
 
 import surestep
 from surestep.errors import log_once
 from surestep.kernels import choice
 from surestep.kernels.records import Clip
 from surestep.optim.sums import Sums
+from tests.support.layouts import LEAN, options
+from tests.support.tensors import DTYPES
 
 triton = pytest.importorskip("triton")
 from surestep.kernels import gpu  # noqa: E402

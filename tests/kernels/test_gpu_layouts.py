@@ -3,11 +3,11 @@
 import copy
 
 import torch
-from layouts import BF16, LEAN, every, options, stepped
-from support import assert_same
 from torch import nn
 
 import surestep
+from tests.support.layouts import BF16, LEAN, every, options, stepped
+from tests.support.tensors import assert_same
 
 
 @every(LEAN)

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from support import DTYPES, HALF, assert_same, short
 from torch import nn
 
 import surestep
@@ -12,6 +11,7 @@ from surestep.kernels.choice import backend_for
 from surestep.kernels.records import AdamRow, Decision, Reason, SGDRow
 from surestep.kernels.table import CHUNK
 from surestep.optim.sums import Sums
+from tests.support.tensors import DTYPES, HALF, assert_same, short
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short)
 every_half = pytest.mark.parametrize("dtype", HALF, ids=short)

@@ -5,13 +5,23 @@ from functools import partial
 
 import pytest
 import torch
-from layouts import BF16, LAYOUTS, LEAN, bits_of, every, from_bits, options, stepped, with_masters
-from support import assert_same, full_values, give_gradients, snapshot, twins
 from torch import nn
 
 import surestep
 from surestep.kernels.records import Decision
 from surestep.kernels.table import CHUNK
+from tests.support.layouts import (
+    BF16,
+    LAYOUTS,
+    LEAN,
+    bits_of,
+    every,
+    from_bits,
+    options,
+    stepped,
+    with_masters,
+)
+from tests.support.tensors import assert_same, full_values, give_gradients, snapshot, twins
 
 OPTIMIZERS = {
     "AdamW": ("AdamW", {"lr": 0.01}),

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import DTYPES, short
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import surestep
+from tests.support.tensors import DTYPES, short
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,11 @@ from functools import partial
 
 import pytest
 import torch
-from support import (
+from torch import nn
+
+import surestep
+from surestep import MasterWeights
+from tests.support.tensors import (
     HALF,
     assert_same,
     assert_trained_alike,
@@ -21,10 +25,6 @@ from support import (
     twins,
     twins_of,
 )
-from torch import nn
-
-import surestep
-from surestep import MasterWeights
 
 FOREIGN = {
     "AdamW": partial(torch.optim.AdamW, lr=0.1),

@@ -7,7 +7,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import (
+from torch import nn
+from torch.optim import lr_scheduler
+
+import surestep
+from tests.support.tensors import (
     DTYPES,
     HALF,
     assert_same,
@@ -21,10 +25,6 @@ from support import (
     twins,
     twins_of,
 )
-from torch import nn
-from torch.optim import lr_scheduler
-
-import surestep
 
 NAMES = ["AdamW", "Adam", "SGD"]
 STATEFUL = {"AdamW": {}, "Adam": {"weight_decay": 0.1}, "SGD": {"momentum": 0.9, "dampening": 0.3}}

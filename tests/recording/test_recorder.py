@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from steppers import INF, NAN, PRECISIONS, Point, assert_identical, batches, descend, mlp, mse, point
-from test_gpu_waits import Crossings, no_waiting  # noqa: F401
 from torch import nn
 
 import surestep
@@ -18,6 +16,19 @@ from surestep import Recorder
 from surestep.common import transfer
 from surestep.kernels import choice, table
 from surestep.recording import history, logfile, sampling
+from tests.support.fake_gpu import Crossings
+from tests.support.steppers import (
+    INF,
+    NAN,
+    PRECISIONS,
+    Point,
+    assert_identical,
+    batches,
+    descend,
+    mlp,
+    mse,
+    point,
+)
 
 FIXTURE = Path(__file__).parents[1] / "data" / "recording-1.jsonl"
 
@@ -222,7 +233,7 @@ def test_closing_stops_it_and_may_be_repeated(backend, path):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_the_host_never_waits_for_the_update_that_it_records(gpu, no_waiting, path, reduction):  # noqa: F811
+def test_the_host_never_waits_for_the_update_that_it_records(gpu, no_waiting, path, reduction):
     model = Point(w=[3, 4]).to(gpu)
     stepper = descend(model, precision="fp16-true", loss_scale=4.0, reduction=reduction)
     with Recorder(stepper, path, every=1):

@@ -7,14 +7,26 @@ from collections import UserDict, namedtuple
 import numpy as np
 import pytest
 import torch
-from ranks import assert_agreed, mine, on
-from steppers import INF, NAN, Point, assert_identical, batches, descend, mlp, mse, point, snapshot, value
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import surestep
 from surestep import DynamicLossScale
+from tests.support.ranks import assert_agreed, mine, on
+from tests.support.steppers import (
+    INF,
+    NAN,
+    Point,
+    assert_identical,
+    batches,
+    descend,
+    mlp,
+    mse,
+    point,
+    snapshot,
+    value,
+)
 
 
 class Restless(nn.Module):

@@ -3,12 +3,12 @@
 import pytest
 import torch
 from pytest import approx
-from steppers import INF, NAN, Point, descend, point, value
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR
 
 import surestep
 from surestep import DynamicLossScale, Stepper
+from tests.support.steppers import INF, NAN, Point, descend, point, value
 
 pytestmark = pytest.mark.usefixtures("backend")
 

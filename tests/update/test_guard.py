@@ -9,7 +9,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import (
+from torch import nn
+
+import surestep
+from surestep import guarded_step
+from tests.support.tensors import (
     DTYPES,
     assert_same,
     assert_trained_alike,
@@ -22,10 +26,6 @@ from support import (
     twins,
     twins_of,
 )
-from torch import nn
-
-import surestep
-from surestep import guarded_step
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short)
 ours_and_foreign = pytest.mark.parametrize("library", [surestep, torch.optim], ids=["ours", "foreign"])

@@ -1,0 +1,24 @@
+import re
+import runpy
+
+import pytest
+
+from tests.support.processes import ROOT
+
+
+@pytest.mark.slow
+def test_the_yolov5_recipe_prints_its_groups_and_learns_the_digits(capsys):
+    runpy.run_path(str(ROOT / "examples/yolov5_recipe.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert [line.split()[0] for line in output.splitlines()[1:4]] == ["weights", "norms", "biases"]
+    assert re.findall(r"accumulate (\d)", output)[:4] == ["2", "3", "4", "4"]
+    assert float(re.search(r"test accuracy: ([\d.]+)%", output)[1]) > 95
+
+
+def test_the_example_finds_each_fault_that_it_plants(capsys):
+    runpy.run_path(str(ROOT / "examples/find_the_layer.py"), run_name="__main__")
+    assert [line for line in capsys.readouterr().out.splitlines() if " pass of " in line] == [
+        "NaN starts in the forward pass of blocks.0 (Block)",
+        "inf starts in the backward pass of the loss function",
+        "inf starts in the forward pass of blocks.2 (Block)",
+    ]
