@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 import surestep
 from surestep.common import torch_private
-from surestep.optim.base import Keeper
+from surestep.optim.base import MasterOptimizer
 from tests.support.ranks import mine, on, wrap
 from tests.support.steppers import Point
 from tests.support.tensors import parameter
@@ -95,7 +95,7 @@ def test_state_dict_hooks_are_found_in_the_order_that_they_run():
 
 
 def watched(optimizer):
-    return torch_private.step_is_watched(optimizer, Keeper.step)
+    return torch_private.step_is_watched(optimizer, MasterOptimizer.step)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Adam", "SGD"])
