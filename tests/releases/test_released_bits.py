@@ -1,4 +1,7 @@
-"""The `cpu` back end gives the bits that a release gave. Its kernels fuse and reorder nothing, on any CPU."""
+"""The `cpu` back end gives the bits that a release gave. Its kernels fuse and reorder nothing, on any CPU.
+
+An x86 CPU without F16C leaves fp16 to the reference back end, whose bits differ.
+"""
 
 import json
 
