@@ -3,10 +3,11 @@
 import json
 
 import pytest
-import ranks
 import released_checkpoints as checkpoints
 import torch
 from released_runs import assert_kept, stored
+
+from tests.support import ranks
 
 
 def expected(path):

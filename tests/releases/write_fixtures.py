@@ -61,8 +61,8 @@ def write_lightning(folder):
 
 
 def write_folders(folder):
-    sys.path.append(str(Path(__file__).parents[1]))
-    import ranks
+    sys.path.append(str(Path(__file__).parents[2]))
+    from tests.support import ranks
 
     (parent := folder / "ranks").mkdir(exist_ok=True)
     for name in checkpoints.FOLDERS:
