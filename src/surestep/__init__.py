@@ -1,10 +1,9 @@
 """Everything between the loss and the new weights in PyTorch training."""
 
 from surestep import groups
-from surestep.checkpoint import load, save
 from surestep.config import build
 from surestep.errors import CheckpointError, DivergenceError
-from surestep.insight.diagnose import diagnose
+from surestep.functions import diagnose, load, save
 from surestep.insight.finding import Finding
 from surestep.kernels.choice import backend
 from surestep.loss_scale import DynamicLossScale

@@ -1,32 +1,27 @@
-"""The whole loop, for those who would rather not write it. As it holds a window's batches, it can replay."""
+"""`Stepper.run`: the whole loop. It holds a window's batches, so it can replay the window."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Generic
+from collections.abc import Iterable, Iterator
+from typing import Generic
 
 import torch
-from torch import Tensor
 
 from surestep.common import rng
 from surestep.errors import DivergenceError, log, log_once
-from surestep.insight.diagnose import explain
+from surestep.insight.diagnosis import explain
 from surestep.replay.rewind import Buffers, Kept, random_state_kept
-from surestep.replay.uneven_batches import Batch, Turn, turns
+from surestep.replay.uneven_batches import Turn, turns
 from surestep.report import Report
-from surestep.training.micro_batch import loss_and_weight
-
-if TYPE_CHECKING:
-    from surestep.stepper import Stepper
-
-LossFunction = Callable[[Batch], Tensor | tuple[Tensor, float | Tensor]]
+from surestep.training.core import Core
+from surestep.training.micro_batch import Batch, LossFunction, loss_and_weight
 
 
 class Loop(Generic[Batch]):
-    def __init__(self, stepper: Stepper, loss_fn: LossFunction[Batch]) -> None:
-        self._stepper, self._loss_fn = stepper, loss_fn
-        self._window, self._scaler = stepper._window, stepper._scaler
-        self._progress, self._ranks = stepper._progress, stepper._engine.ranks
+    def __init__(self, core: Core, loss_fn: LossFunction[Batch]) -> None:
+        self._core, self._loss_fn = core, loss_fn
+        self._window, self._scaler = core.window, core.scaler
+        self._progress, self._ranks = core.progress, core.engine.ranks
         self._held: list[tuple[Kept[Batch], Turn]] = []
         self._buffers: Buffers | None = None
         # Copying a batch can cost as much as moving it to a GPU. So it is done for the first window, which
@@ -34,11 +29,11 @@ class Loop(Generic[Batch]):
         self._deep, self._edits = True, False
 
     def run(self, batches: Iterable[Batch]) -> Iterator[Report]:
-        stepper, window = self._stepper, self._window
-        for batch, turn in turns(batches, self._ranks, lambda: stepper.accumulate - window.micro_batches):
+        core, window = self._core, self._window
+        for batch, turn in turns(batches, self._ranks, lambda: core.accumulate - window.micro_batches):
             self._hold(batch, turn)
             self._micro_batch(batch, turn)
-            if window.micro_batches >= stepper.accumulate:
+            if core.window_is_full:
                 yield self._finish()
         if window.micro_batches:
             yield self._finish()
@@ -47,19 +42,19 @@ class Loop(Generic[Batch]):
         """Keep what a replay needs, or a diagnosis. Where neither can come, keep nothing."""
         if not self._window.micro_batches:
             self._held = []
-            self._buffers = Buffers(self._stepper._model) if self._scaler.rule else None
+            self._buffers = Buffers(self._core.model) if self._scaler.rule else None
         if self._scaler.rule or self._progress.skips_left <= 2:
             self._held.append((Kept(batch, self._deep), turn))
 
     def _micro_batch(self, batch: Batch, turn: Turn) -> None:
         try:
-            with self._stepper.forward(turn.last):
+            with self._core.forward(turn.last):
                 result = self._loss_fn(batch)
         except BaseException:
-            self._stepper.discard()
+            self._core.discard()
             raise
         loss, weight = loss_and_weight(result)
-        self._stepper.backward(loss, 0.0 if turn.filler else weight)
+        self._core.backward(loss, 0.0 if turn.filler else weight, {})
 
     def _finish(self) -> Report:
         if self._held:
@@ -69,7 +64,7 @@ class Loop(Generic[Batch]):
             if self._progress.skips_left <= 1:  # wait for a GPU, while the batches are still held
                 self._progress.check()
         except DivergenceError as error:
-            facts, why = str(error).partition("\n")[0], explain(self._stepper, self._loss_fn, self._held)
+            facts, why = str(error).partition("\n")[0], explain(self._core, self._loss_fn, self._held)
             raise DivergenceError(f"{facts}\n{why}", error.reason, error.culprits) from None
         finally:
             self._held, self._buffers = [], None
@@ -77,9 +72,9 @@ class Loop(Generic[Batch]):
 
     def _update(self) -> Report:
         """End the window. If it overflows, run it again at ever lower scales."""
-        stepper, scaler = self._stepper, self._scaler
+        core, scaler = self._core, self._scaler
         scale, streak, replays = scaler.scale, scaler.streak, 0
-        if report := stepper._update(replays, self._wants_replay):
+        if report := core.update(replays, self._wants_replay):
             return report
         after_one_skip = scaler.state()
         try:
@@ -88,7 +83,7 @@ class Loop(Generic[Batch]):
                 scale, replays = scaler.scale, replays + 1
                 log.info("a gradient overflowed: replaying the window at loss scale %g", float(scale))
                 self._replay()
-                report = stepper._update(replays, self._wants_replay)
+                report = core.update(replays, self._wants_replay)
             return report
         finally:
             # A scale falls at once and climbs slowly. One window that is an outlier, or that no scale cures,

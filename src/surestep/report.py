@@ -33,17 +33,12 @@ class Outcome:
     def __init__(self, read: Callable[[], dict[str, Any]]) -> None:
         self._read = read
 
-    def _settle(self) -> None:
-        if "_read" in vars(self):
-            vars(self).update(self._read())
-            del self._read  # and the tensors that it holds
-
     if not TYPE_CHECKING:  # or a type checker would accept every misspelt field
 
         def __getattr__(self, name):
             if name not in self._fields or "_read" not in vars(self):
                 raise AttributeError(f"{type(self).__name__} has no field {name!r}")
-            self._settle()
+            settle(self)
             return getattr(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -54,6 +49,13 @@ class Outcome:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.__getstate__().items())})"
+
+
+def settle(outcome: Outcome) -> None:
+    """Read the fields from the device now, if that has not been done."""
+    if "_read" in vars(outcome):
+        vars(outcome).update(outcome._read())
+        del outcome._read  # and the tensors that it holds
 
 
 class Report(Outcome):

@@ -2,77 +2,58 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from surestep.checkpoint import archive, folder, header, spread, weights
-from surestep.checkpoint.state import Loading, Parts, about, whole_or_absent
+from surestep.checkpoint.state import Loading, about, gather, whole_or_absent
 from surestep.checkpoint.values import plain, revived
 from surestep.common import rng
 from surestep.errors import CheckpointError
 from surestep.parallel.ranks import Ranks
 from surestep.parallel.shards import any_sharded
-
-if TYPE_CHECKING:
-    from surestep.stepper import Stepper
+from surestep.training.core import Core
 
 
-def save(
-    path: str | os.PathLike[str], stepper: Stepper | Sequence[Stepper], extra: Any = None, frozen: bool = True
-) -> None:
-    """Save all that a run needs to go on exactly, after any micro-batch. The file is replaced atomically.
-
-    Args:
-        path: The file; with several ranks, which all call this, a folder. Missing folders are made.
-        stepper: One or several. Each is saved with its model.
-        extra: What else the run needs, such as its position in the data. `load` returns it.
-        frozen: False leaves frozen parameters out, as for LoRA.
-    """
-    file, steppers = _file(path), _steppers(stepper)
-    ranks, parts, trained = _ranks(steppers), [each._parts() for each in steppers], []
+def save(file: Path, cores: Sequence[Core], extra: Any, frozen: bool) -> None:
+    ranks, trained = _at_rest(cores), []
     with ranks.together():
-        states = [each.state_dict() for each in steppers]
-    for part, state in zip(parts, states, strict=True):
+        states = list(map(gather, cores))
+    for core, state in zip(cores, states, strict=True):
         own = [name for optimizer in state["optimizers"] for name in optimizer["state"]]
         stepped = own if frozen else {name for each in ranks.values(own) for name in each}
-        trained.append({"model": weights.gather(part.model, frozen, stepped), "stepper": state})
+        trained.append({"model": weights.gather(core.model, frozen, stepped), "stepper": state})
     random = [plain(rng.state(), "the random state")]
     content = {**header.header(header.FILE), "trained": trained, "random": random, "extra": extra}
-    if ranks.size > 1 or folder.is_ours(file) or any(any_sharded(part.index.everything) for part in parts):
-        spread.write(file, ranks, content, parts)
+    if ranks.size > 1 or folder.is_ours(file) or any(any_sharded(core.index.everything) for core in cores):
+        spread.write(file, ranks, content, cores)
     else:
         archive.write(file, content)
 
 
-def read(path: Path, ranks: Ranks, steppers: Sequence[Parts] = ()) -> dict[str, Any]:
+def read(path: Path, ranks: Ranks, cores: Sequence[Core] = ()) -> dict[str, Any]:
     """The checked content of a file or a folder."""
     if any(ranks.values(path.is_dir())):
-        return spread.read(path, ranks, steppers)
+        return spread.read(path, ranks, cores)
     with ranks.together():
         return archive.read(path)
 
 
-def load(path: str | os.PathLike[str], stepper: Stepper | Sequence[Stepper]) -> Any:
-    """Put the steppers, their models and the random state back as they were saved. Returns `extra`.
-
-    A damaged, foreign, newer or mismatched file raises `CheckpointError`, and changes nothing.
-    """
-    file, steppers = _file(path), _steppers(stepper)
-    ranks, parts = _ranks(steppers), [each._parts() for each in steppers]
+def load(file: Path, cores: Sequence[Core]) -> Any:
+    ranks = _at_rest(cores)
     with about(file):
-        content = read(file, ranks, parts)
-        if len(content["trained"]) != len(steppers):
+        content = read(file, ranks, cores)
+        if len(content["trained"]) != len(cores):
             raise CheckpointError(
-                f"holds {len(content['trained'])} steppers, but {len(steppers)} were given; "
+                f"holds {len(content['trained'])} steppers, but {len(cores)} were given; "
                 "give the same, in the same order"
             )
         with ranks.together():
             pairs = [
-                (_checked(part, saved), saved["model"])
-                for part, saved in zip(parts, content["trained"], strict=True)
+                (_checked(core, saved), saved["model"])
+                for core, saved in zip(cores, content["trained"], strict=True)
             ]
         extra = deepcopy(content["extra"])
         with whole_or_absent() as undo:
@@ -85,42 +66,28 @@ def load(path: str | os.PathLike[str], stepper: Stepper | Sequence[Stepper]) -> 
                     rng.load(revived(content["random"][0]))
             with ranks.together():
                 for loading, model in pairs:  # last, since only a copy of the weights could undo this
-                    weights.restore(loading.parts.model, model)
+                    weights.restore(loading.core.model, model)
     for loading, _ in pairs:  # all first: a window clears `.grad` in the whole of a model that may be shared
-        loading.parts.window.clear()
+        loading.core.window.clear()
     for loading, _ in pairs:
         loading.commit(model_loaded=True)
     return extra
 
 
-def _checked(parts: Parts, saved: dict[str, Any]) -> Loading:
-    weights.check(parts.model, saved["model"])
-    loading = Loading(parts, saved["stepper"])
+def _checked(core: Core, saved: dict[str, Any]) -> Loading:
+    weights.check(core.model, saved["model"])
+    loading = Loading(core, saved["stepper"])
     for name in loading.recast:  # a weight that had no master is the best master that there is
         if name in saved["model"]["state"] and loading.params[name].requires_grad:
             loading.masters.setdefault(name, saved["model"]["state"][name])
     return loading
 
 
-def _ranks(steppers: Sequence[Stepper]) -> Ranks:
-    first, *others = (each._engine.ranks for each in steppers)
+def _at_rest(cores: Sequence[Core]) -> Ranks:
+    """Bring the cores to rest. Returns the ranks that they share."""
+    first, *others = (core.engine.ranks for core in cores)
     if any((other.rank, other.size) != (first.rank, first.size) for other in others):
         raise ValueError("stepper: these span different ranks, so they cannot share a checkpoint; save each")
+    for core in cores:
+        core.rest()
     return first
-
-
-def _file(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ValueError(
-            f"path: got a {type(path).__name__}; give the name of a file first, then the stepper"
-        )
-    return Path(path)
-
-
-def _steppers(stepper: Stepper | Sequence[Stepper]) -> list[Stepper]:
-    steppers = list(stepper) if isinstance(stepper, Sequence) else [stepper]
-    if not steppers or not all(hasattr(each, "_parts") for each in steppers):
-        raise ValueError(f"stepper: got a {type(stepper).__name__}; give a Stepper, or a list of them")
-    if len(set(map(id, steppers))) < len(steppers):
-        raise ValueError("stepper: one is listed twice; list it once")
-    return steppers

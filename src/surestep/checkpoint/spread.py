@@ -17,11 +17,10 @@ from torch import Tensor, nn
 from surestep.checkpoint import archive, folder, header
 from surestep.checkpoint.matching import Names
 from surestep.checkpoint.optimizers import has_blocks
-from surestep.checkpoint.state import Parts
 from surestep.errors import CheckpointError
-from surestep.optim.base import parameters
 from surestep.parallel import shards
-from surestep.parallel.ranks import Ranks, is_partitioned, own_part
+from surestep.parallel.ranks import Ranks
+from surestep.training.core import Core
 
 _KEY = "surestep.tensor"  # the only key of a dict that stands for a tensor
 
@@ -48,7 +47,7 @@ def _mapped(value: Any, key: str, change: Callable[[Any, str], Any]) -> Any:
     return value
 
 
-def write(path: Path, ranks: Ranks, content: dict[str, Any], steppers: Sequence[Parts]) -> None:
+def write(path: Path, ranks: Ranks, content: dict[str, Any], cores: Sequence[Core]) -> None:
     """This takes the tensors out of `content`."""
     tensors: dict[str, Tensor] = {}
 
@@ -61,8 +60,8 @@ def write(path: Path, ranks: Ranks, content: dict[str, Any], steppers: Sequence[
     def take_large(tensor: Tensor, key: str) -> Any:
         return take(tensor, key) if tensor.ndim or shards.is_sharded(tensor) else tensor.to("cpu", copy=True)
 
-    for number, (trained, parts) in enumerate(zip(content["trained"], steppers, strict=True)):
-        differing = _differing_buffers(ranks, trained["model"]["state"], Names(parts.model))
+    for number, (trained, core) in enumerate(zip(content["trained"], cores, strict=True)):
+        differing = _differing_buffers(ranks, trained["model"]["state"], Names(core.model))
         for part, table in _tables(trained):
             for name, value in table.items():
                 own = name in differing or (part in ("gradients", "sums") and not shards.is_sharded(value))
@@ -114,8 +113,8 @@ def outline(path: Path, ranks: Ranks) -> tuple[dict[str, Any], dict[str, Any]]:
     return content, index
 
 
-def read(path: Path, ranks: Ranks, steppers: Sequence[Parts] = ()) -> dict[str, Any]:
-    """The content, on the CPU. Of what `steppers` keep in shards or partitions, only this rank's part."""
+def read(path: Path, ranks: Ranks, cores: Sequence[Core] = ()) -> dict[str, Any]:
+    """The content, on the CPU. Of what `cores` keep in shards or partitions, only this rank's part."""
     content, index = outline(path, ranks)
     targets: dict[str, Tensor] = {}
 
@@ -134,9 +133,9 @@ def read(path: Path, ranks: Ranks, steppers: Sequence[Parts] = ()) -> dict[str, 
     with ranks.together():
         for number, trained in enumerate(content["trained"]):
             here: dict[str, Tensor] = {}
-            if number < len(steppers):
-                here = Names(steppers[number].model).tensors
-                _keep_partitions(trained["stepper"], steppers[number], here)
+            if number < len(cores):
+                here = Names(cores[number].model).tensors
+                _keep_partitions(trained["stepper"], cores[number], here)
             for _, table in _tables(trained):
                 for name, value in table.items():
                     table[name] = _mapped(value, name, making(None if has_blocks(value) else here.get(name)))
@@ -145,8 +144,8 @@ def read(path: Path, ranks: Ranks, steppers: Sequence[Parts] = ()) -> dict[str, 
     return content
 
 
-def _keep_partitions(state: dict[str, Any], parts: Parts, here: dict[str, Tensor]) -> None:
-    for optimizer, record in zip(parts.optimizers, state["optimizers"], strict=False):
-        if is_partitioned(optimizer):
-            owned = set(map(id, parameters(own_part(optimizer))))
+def _keep_partitions(state: dict[str, Any], core: Core, here: dict[str, Tensor]) -> None:
+    for adapter, record in zip(core.adapters, state["optimizers"], strict=False):
+        if adapter.partitions is not None:
+            owned = set(map(id, adapter.owned()))
             record["state"] = {k: v for k, v in record["state"].items() if id(here.get(k)) in owned}

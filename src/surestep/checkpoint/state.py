@@ -4,38 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
-
-from torch import nn
-from torch.optim import Optimizer
+from typing import Any
 
 from surestep.checkpoint import header, optimizers
 from surestep.checkpoint.matching import Names, match, match_kinds, shapes
 from surestep.checkpoint.values import plain, revived
 from surestep.common.dtypes import HALF
 from surestep.errors import CheckpointError
-from surestep.loss_scale import Scaler
 from surestep.parallel.shards import cut_like, local
+from surestep.training.core import Core
 from surestep.training.engines import Engine
-from surestep.training.parameter_index import ParameterIndex
-from surestep.training.pending_masters import PendingMasters
-from surestep.training.progress import Progress
-from surestep.training.running_stats import RunningStats
-from surestep.training.window import Window
-
-
-class Parts(NamedTuple):
-    """A stepper at rest: its last update settled, and its index up to date."""
-
-    model: nn.Module
-    index: ParameterIndex
-    optimizers: list[Optimizer]
-    progress: Progress
-    scaler: Scaler
-    window: Window
-    stats: RunningStats
-    refinement: PendingMasters
-    engine: Engine
 
 
 def dtype_name(dtype: object) -> str:
@@ -45,15 +23,20 @@ def dtype_name(dtype: object) -> str:
 _HALF = {dtype_name(dtype): dtype for dtype in HALF}
 
 
-def gather(parts: Parts) -> dict[str, Any]:
+def gather(core: Core) -> dict[str, Any]:
     """The state. Its large tensors are the live ones, not copies."""
-    names, index = Names(parts.model), parts.index
-    gathered = [optimizers.gather(optimizer, names) for optimizer in parts.optimizers]
+    core.rest()
+    if core.window.micro_batches:
+        with core.working():
+            core.window.verify(core.index)
+            core.window.remember()
+    names, index = Names(core.model), core.index
+    gathered = [optimizers.gather(adapter, names) for adapter in core.adapters]
     return {
         **header.header(header.STATE),
-        "ranks": parts.engine.ranks.size,
-        **({"agreement": agreement} if (agreement := parts.window.agreement()) else {}),
-        **parts.progress.state(),
+        "ranks": core.engine.ranks.size,
+        **({"agreement": agreement} if (agreement := core.window.agreement()) else {}),
+        **core.progress.state(),
         "parameters": {
             name: {"shape": list(param.shape), "dtype": dtype_name(param.dtype)}
             for name, param in zip(index.names, index.optimized, strict=True)
@@ -63,20 +46,21 @@ def gather(parts: Parts) -> dict[str, Any]:
         "schedulers": [
             {"kind": kind, "state": plain(state, kind)}
             for kind, state in zip(
-                parts.progress.schedule.kinds(), parts.progress.schedule.state(), strict=True
+                core.progress.schedule.kinds(), core.progress.schedule.state(), strict=True
             )
         ],
-        "loss_scale": parts.scaler.state(),
-        "window": parts.window.state(index),
-        "running_stats": {names.of[buffer]: saved for buffer, saved in parts.stats.state().items()},
+        "loss_scale": core.scaler.state(),
+        "window": core.window.state(index),
+        "running_stats": {names.of[buffer]: saved for buffer, saved in core.stats.state().items()},
     }
 
 
-def restore(parts: Parts, state: Any) -> None:
+def restore(core: Core, state: Any) -> None:
+    core.rest()
     with about("state"):
-        with parts.engine.ranks.together():
-            loading = Loading(parts, state)
-        with whole_or_absent() as undo, parts.engine.ranks.together():
+        with core.engine.ranks.together():
+            loading = Loading(core, state)
+        with whole_or_absent() as undo, core.engine.ranks.together():
             loading.attempt(undo)
     loading.commit(model_loaded=False)
 
@@ -105,10 +89,10 @@ def whole_or_absent() -> Iterator[ExitStack]:
 class Loading:
     """A state on its way into a stepper: checked at once, then attempted, then committed."""
 
-    def __init__(self, parts: Parts, state: Any) -> None:
+    def __init__(self, core: Core, state: Any) -> None:
         header.check(state, header.STATE)
-        self.parts, self.state, self.names = parts, state, Names(parts.model)
-        self.params = dict(zip(parts.index.names, parts.index.optimized, strict=True))
+        self.core, self.state, self.names = core, state, Names(core.model)
+        self.params = dict(zip(core.index.names, core.index.optimized, strict=True))
         self.described, self.masters, self.stats = (
             self.names.rekeyed(state[key]) for key in ("parameters", "masters", "running_stats")
         )
@@ -119,8 +103,8 @@ class Loading:
         self._check()
         self.masters = {name: cut_like(self.params[name], master) for name, master in self.masters.items()}
         self.orders = [
-            optimizers.group_order(optimizer, record, self.names)
-            for optimizer, record in zip(parts.optimizers, state["optimizers"], strict=True)
+            optimizers.group_order(adapter, record, self.names)
+            for adapter, record in zip(core.adapters, state["optimizers"], strict=True)
         ]
         # The parameters that were saved in another dtype than they have here, with that dtype.
         self.recast = {
@@ -128,18 +112,18 @@ class Loading:
             for name, param in self.params.items()
             if (dtype := self.described[name]["dtype"]) != dtype_name(param.dtype)
         }
-        for optimizer, record in zip(parts.optimizers, state["optimizers"], strict=True):
-            optimizers.check_partition(optimizer, record, self.names, self.recast)
+        for adapter, record in zip(core.adapters, state["optimizers"], strict=True):
+            optimizers.check_partition(adapter, record, self.names, self.recast)
 
     def _check(self) -> None:
-        parts, state, here = self.parts, self.state, shapes(self.params)
+        core, state, here = self.core, self.state, shapes(self.params)
         match(
             "the optimized parameters", here, {name: each["shape"] for name, each in self.described.items()}
         )
-        buffers = {self.names.of[buffer]: buffer for buffer in parts.stats.current()}
+        buffers = {self.names.of[buffer]: buffer for buffer in core.stats.current()}
         match("the running statistics", shapes(buffers), shapes(self.stats))
-        match_kinds("optimizers", list(map(optimizers.kind, parts.optimizers)), state["optimizers"])
-        match_kinds("schedulers", parts.progress.schedule.kinds(), state["schedulers"])
+        match_kinds("optimizers", [adapter.kind for adapter in core.adapters], state["optimizers"])
+        match_kinds("schedulers", core.progress.schedule.kinds(), state["schedulers"])
         for record in state["optimizers"]:
             optimizers.check_storage(record)
         held = [self.window["gradients"], self.window["sums"]] if self.window else []
@@ -150,7 +134,7 @@ class Loading:
 
     def _check_ranks(self) -> None:
         """An open window holds gradients that are one rank's, in its engine's form."""
-        engine, size = self.parts.engine, self.state["ranks"]
+        engine, size = self.core.engine, self.state["ranks"]
         saved = self.state.get("agreement", {"rank": 0, "engine": Engine.name})
         if size != engine.ranks.size:
             raise CheckpointError(f"saved in an open window on {size} ranks; resume it on as many")
@@ -164,28 +148,28 @@ class Loading:
 
     def attempt(self, undo: ExitStack) -> None:
         """Load the optimizers and the schedulers, which may still refuse."""
-        parts, state = self.parts, self.state
-        for optimizer, record, order in zip(parts.optimizers, state["optimizers"], self.orders, strict=True):
-            undo.callback(optimizers.undoing(optimizer))
-            optimizers.restore(optimizer, record, order, self.names, self.masters, self.recast)
-        schedule = parts.progress.schedule
-        undo.callback(schedule.undoing())
+        core, state = self.core, self.state
+        for adapter, record, order in zip(core.adapters, state["optimizers"], self.orders, strict=True):
+            undo.callback(adapter.snapshot())
+            optimizers.restore(adapter, record, order, self.names, self.masters, self.recast)
+        schedule = core.progress.schedule
+        undo.callback(schedule.snapshot())
         schedule.load([revived(each["state"]) for each in state["schedulers"]], self.orders)
 
     def commit(self, model_loaded: bool) -> None:
         """Load the rest, which cannot fail."""
-        parts, state = self.parts, self.state
-        parts.progress.load(state)
-        parts.scaler.load(state["loss_scale"])
-        rescale = float(parts.scaler.scale) / state["loss_scale"]["scale"]
-        parts.window.load(self.window, parts.index, rescale, bool(self.recast))
-        parts.window.agree(state.get("agreement"))
+        core, state = self.core, self.state
+        core.progress.load(state)
+        core.scaler.load(state["loss_scale"])
+        rescale = float(core.scaler.scale) / state["loss_scale"]["scale"]
+        core.window.load(self.window, core.index, rescale, bool(self.recast))
+        core.window.agree(state.get("agreement"))
         stats = {self.names.tensors[name]: saved for name, saved in self.stats.items()}
-        parts.stats.load(stats, bool(self.window), model_loaded)
-        parts.refinement.start(
+        core.stats.load(stats, bool(self.window), model_loaded)
+        core.pending_masters.start(
             (local(self.params[name]), local(self.masters[name]), _HALF[dtype])
             for name, dtype in self.recast.items()
             if dtype in _HALF and name in self.masters
         )
         if model_loaded:
-            parts.refinement.finish()
+            core.pending_masters.finish()

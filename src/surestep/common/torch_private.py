@@ -96,15 +96,19 @@ def in_sharding_code(filename: str) -> bool:
     return filename.endswith("_fsdp_param_group.py")
 
 
-def step_is_watched(optimizer: torch.optim.Optimizer, own_step: Callable[..., Any]) -> bool:
-    """Whether calling `optimizer.step` would do more than run `own_step` and `mark_stepped`."""
+def step_is_replaced(optimizer: torch.optim.Optimizer, own_step: Callable[..., Any]) -> bool:
+    """Whether a subclass or a patch stands between `optimizer.step` and `own_step`, but for a scheduler's."""
     step = type(optimizer).step
     patch = vars(optimizer).get("step")
     by_scheduler = hasattr(patch, "_wrapped_by_lr_sched") and getattr(patch, "__wrapped__", None) is step
+    wrapped_once = getattr(step, "__wrapped__", None) is own_step  # by torch, to run the hooks
+    return not wrapped_once or (patch is not None and not by_scheduler)
+
+
+def step_is_hooked(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether step hooks or a profiler wait for a call of `optimizer.step`."""
     return bool(
-        getattr(step, "__wrapped__", None) is not own_step  # torch wraps it once, to run the hooks
-        or (patch is not None and not by_scheduler)
-        or optimizer._optimizer_step_pre_hooks
+        optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks

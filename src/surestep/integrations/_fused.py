@@ -11,7 +11,8 @@ from surestep.common.torch_private import (
     load_state_dict_hooks,
     mark_stepped,
     state_dict_hooks,
-    step_is_watched,
+    step_is_hooked,
+    step_is_replaced,
 )
 from surestep.optim.adam import Adam, AdamW
 from surestep.optim.fused import Fused
@@ -55,7 +56,8 @@ def _is_plain(optimizer: Optimizer) -> bool:
     own_step = getattr(type(optimizer).step, "__wrapped__", type(optimizer).step)
     hooks = chain(*state_dict_hooks(optimizer), *load_state_dict_hooks(optimizer))
     return not (
-        step_is_watched(optimizer, own_step)
+        step_is_replaced(optimizer, own_step)
+        or step_is_hooked(optimizer)
         or any(hook is not _widen_half_state for hook in hooks)  # that one is of `MasterWeights`
         or optimizer.defaults.get("fused") is False
         or optimizer.defaults.get("differentiable")

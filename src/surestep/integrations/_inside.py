@@ -5,48 +5,42 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from surestep.kernels.records import Clip
 from surestep.loss_scale import Scaler
-from surestep.stepper import Stepper
+from surestep.optim.gradients import show_as_grad
+from surestep.stepper import Stepper, core_of
 
 
 def scaler_of(stepper: Stepper) -> Scaler:
-    return stepper._scaler
+    return core_of(stepper).scaler
 
 
 def rank_count(stepper: Stepper) -> int:
-    return stepper._engine.ranks.size
+    return core_of(stepper).engine.ranks.size
 
 
 def set_clip(stepper: Stepper, clip: Clip) -> None:
     """For a host that reads its limit anew at each update."""
-    stepper._clip = clip
+    core_of(stepper).clip = clip
 
 
 def settle(stepper: Stepper) -> None:
     """Wait for the last update, so that a skip on a GPU is logged and its schedulers go back."""
-    stepper._progress.settle()
+    core_of(stepper).progress.settle()
 
 
 def put_back(stepper: Stepper) -> None:
     """Undo the `zero_grad()` with which Lightning begins a run, after it has loaded an open window."""
-    window = stepper._window
-    for param, gradient in zip(window.params, window._seen, strict=False):
-        if param.grad is None:
-            param.grad = gradient
+    core_of(stepper).window.put_back()
 
 
 @contextmanager
 def in_grad(stepper: Stepper) -> Iterator[None]:
     """Inside a gradient hook: show the window's fp32 sums as `.grad`, and take back what is done to them."""
-    held = stepper._window.sums.held
-    params = [param for param in stepper._index.optimized if id(param) in held]
+    held = core_of(stepper).window.sums.held
+    params = [param for param in core_of(stepper).index.optimized if id(param) in held]
     for param in params:
-        total = held[id(param)]
-        param.grad = total.to(param.dtype, copy=True) if total.is_sparse else torch.empty_like(param)
-        param.grad.data = total  # assigning it directly is refused for its dtype
+        show_as_grad(param, held[id(param)])
     yield
     for param in params:
         if param.grad is None:

@@ -18,20 +18,16 @@ window, and `optimizer.load_state_dict()` puts them back.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
 from torch.optim import Optimizer
 
 from surestep.checkpoint import header
-from surestep.checkpoint.optimizers import gathering
 from surestep.errors import CheckpointError, log
+from surestep.optim.interception import intercept
 from surestep.optim.masters import MasterWeights
-from surestep.stepper import Stepper
-from surestep.training.engines.replicas import average
-from surestep.training.engines.shared import Shared
+from surestep.stepper import Stepper, core_of
 
 KEY = "surestep"
 _FORMAT = 1
@@ -54,23 +50,19 @@ class Carrier:
             raise ValueError("optimizer: it is not the stepper's, so its state dict cannot stand for both")
         self.stepper, self.loaded = stepper, False
         self.extra: dict[str, Any] = {}
-        self._ranks = stepper._engine.ranks
+        self._ranks = core_of(stepper).engine.ranks
         self._tallies: list[dict[str, Any]] = []  # of each rank, when the window was shared
         self._shared_at: tuple[object, int] = None, 0
-        self._busy = False
-        # Not by torch's hooks: the stepper calls these methods again, and those cannot be re-entered.
         self._optimizer = optimizer
-        self._own_save: Callable[[], dict[str, Any]] = optimizer.state_dict
-        self._own_load: Callable[[dict[str, Any]], None] = optimizer.load_state_dict
-        if isinstance(earlier := getattr(self._own_save, "__self__", None), Carrier):
-            self._own_save, self._own_load = earlier._own_save, earlier._own_load
-        vars(optimizer).update(state_dict=self._save, load_state_dict=self._load)
+        # Not by torch's hooks: the stepper calls these methods again, and those cannot be re-entered.
+        self._own_save = intercept(optimizer, "state_dict", self._save)
+        self._own_load = intercept(optimizer, "load_state_dict", self._load)
         self._take()
 
     @property
     def micro_batches(self) -> int:
         """How many the open window holds."""
-        return self.stepper._window.micro_batches
+        return core_of(self.stepper).window.micro_batches
 
     def share(self) -> None:
         """Average the open window over the ranks, so that each one's state dict can stand for all.
@@ -78,43 +70,27 @@ class Carrier:
         It is a collective, and holds until the next micro-batch. The update changes by rounding at most.
         In one process, or between windows, it does nothing.
         """
-        engine, window, index = self.stepper._engine, self.stepper._window, self.stepper._index
-        if not isinstance(engine, Shared) or not self.micro_batches or self._is_shared():
+        core = core_of(self.stepper)
+        if self._ranks.size == 1 or not self.micro_batches or self._is_shared():
             return
-        with self.stepper._working():
-            window.verify(index)
-            window._set_aside()
-            average(self._ranks, engine.unaveraged(index.optimized), window.sums)
-            window.remember()
-        state = self._state()
+        with core.working():
+            core.window.verify(core.index)
+            core.window.average()
+            core.window.remember()
+        state = self.stepper.state_dict()
         own = {key: state["window"][key] for key in _TALLIES}
         self._mark_shared(self._ranks.values({"window": own, "agreement": state["agreement"]}))
 
     def _mark_shared(self, tallies: list[dict[str, Any]]) -> None:
-        self._tallies, self._shared_at = tallies, (self.stepper._window.loss, self.micro_batches)
+        self._tallies, self._shared_at = tallies, (core_of(self.stepper).window.loss, self.micro_batches)
 
     def _is_shared(self) -> bool:
         loss, micro_batches = self._shared_at  # each window makes a new tensor for its loss
-        return loss is self.stepper._window.loss and micro_batches == self.micro_batches
-
-    @contextmanager
-    def _aside(self) -> Iterator[None]:
-        """The stepper saves and loads its optimizer through the very methods that are replaced."""
-        self._busy = True
-        try:
-            yield
-        finally:
-            self._busy = False
-
-    def _state(self) -> dict[str, Any]:
-        with self._aside():
-            return self.stepper.state_dict()
+        return loss is core_of(self.stepper).window.loss and micro_batches == self.micro_batches
 
     def _save(self) -> dict[str, Any]:
-        if self._busy or gathering.get():
-            return self._own_save()
-        with self._aside():
-            state, packed = self.stepper.state_dict(), self._own_save()
+        state = self.stepper.state_dict()
+        packed: dict[str, Any] = self._own_save()
         if self._optimizer is self.stepper.optimizers[0]:  # or else torch would round the moments on a load
             state["optimizers"] = None
         shared = state["window"] is not None and self._is_shared()
@@ -129,18 +105,15 @@ class Carrier:
         return packed
 
     def _load(self, state_dict: dict[str, Any]) -> None:
-        if self._busy:
-            return self._own_load(state_dict)
-        with self._aside():
-            self._own_load(state_dict)
-        return self._take()
+        self._own_load(state_dict)
+        self._take()
 
     def _take(self) -> None:
         if (saved := self._optimizer.param_groups[0].pop(KEY, None)) is None:
             return
         _check(saved)
         self.stepper.discard()
-        state, here = {**saved["stepper"]}, self._state()
+        state, here = {**saved["stepper"]}, self.stepper.state_dict()
         if state["window"] and state["ranks"] != self._ranks.size:
             _drop_window(state, f"it was saved on {state['ranks']} ranks, not {self._ranks.size}")
         elif saved["ranks"]:
@@ -149,8 +122,7 @@ class Carrier:
         state["masters"] = here["masters"] | state["masters"]
         now = here["optimizers"][0]
         state["optimizers"] = [_with_options(state["optimizers"][0], now) if state["optimizers"] else now]
-        with self._aside():
-            self.stepper.load_state_dict(state)
+        self.stepper.load_state_dict(state)
         self.extra, self.loaded = saved["extra"], True
         if state["window"]:
             self._mark_shared(saved["ranks"])

@@ -8,6 +8,7 @@ scheduler unless the optimizer says that the update was skipped.
 from __future__ import annotations
 
 from surestep.integrations._hosts import require
+from surestep.optim.adapters import adapt
 
 require("transformers", extra="transformers")
 require("accelerate", extra="transformers")
@@ -29,7 +30,6 @@ from surestep.integrations._inside import rank_count, scaler_of, set_clip
 from surestep.integrations._state import Carrier
 from surestep.loss_scale import DynamicLossScale, LossScale, Scaler
 from surestep.optim import SGD, AdamW
-from surestep.optim.precision import with_masters
 from surestep.stepper import Stepper
 from surestep.update import stages
 
@@ -48,7 +48,7 @@ class _GuardedOptimizer(AcceleratedOptimizer):
     model: nn.Module | None = None
 
     def __init__(self, optimizer: Optimizer, device_placement: bool) -> None:
-        super().__init__(with_masters(optimizer, {}), device_placement)
+        super().__init__(adapt(optimizer).with_masters({}).optimizer, device_placement)
         self.grad_norm = torch.tensor(math.nan, dtype=torch.float64, device="cpu")
 
     def attach(self, model: nn.Module, **options: Any) -> Stepper:

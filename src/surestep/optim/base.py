@@ -1,11 +1,12 @@
-"""What every optimizer of ours has: masters for half parameters, and a step that can take orders."""
+"""The base of every optimizer of ours, and helpers that work on any optimizer."""
 
 from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple, overload
 
 import torch
@@ -18,47 +19,60 @@ from surestep.common.torch_private import eager
 from surestep.errors import listing
 from surestep.kernels.choice import same_order
 from surestep.kernels.formats import healed
-from surestep.optim.sums import Held
+from surestep.optim.gradients import Held
+from surestep.optim.sums import Sums
 
 MASTER = "master"  # the key of a master in a parameter's state
 
 
-class Order(NamedTuple):
-    """What a guarded update hands to `step`: its decision, and the tensors that stand in for `.grad`."""
+Changes = Mapping[Tensor, torch.dtype]  # the parameters that are about to be cast, with their new dtypes
 
-    decision: Tensor | None
-    held: Held
+
+class StepRequest(NamedTuple):
+    """What a guarded update passes to `step`. Without a decision, the gradients are used as they are."""
+
+    decision: Tensor | None = None
+    held: Held = MappingProxyType({})  # the tensors that stand in for `.grad`
     whole: Optimizer | None = None  # under ZeRO, the optimizer of which this one is a partition
 
 
+_PLAIN_STEP = StepRequest()
+
+
 class MasterOptimizer(Optimizer):
-    """An optimizer that keeps the masters of its half parameters.
-
-    Where hooks, a profiler or a subclass hang on the public `step`, a guarded update goes through it, and
-    leaves its order in `_order` for the time of the call.
-    """
-
-    _order = Order(None, {})
+    """An optimizer that keeps the masters of its half parameters. Adapters use its private methods."""
 
     @overload
-    def step(self, closure: None = None) -> None: ...
+    def step(self, closure: None = None, *, _request: StepRequest = ...) -> None: ...
     @overload
-    def step(self, closure: Callable[[], Any]) -> Any: ...
+    def step(self, closure: Callable[[], Any], *, _request: StepRequest = ...) -> Any: ...
 
     @eager
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, *, _request: StepRequest = _PLAIN_STEP) -> Any:
         """Update every parameter that has a gradient. Like torch's, this checks and clips nothing."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            self._update(self._order)
+            self._update(_request)
         torch.clear_autocast_cache()  # an enclosing autocast region would go on serving the old weights
         return loss
 
-    def _update(self, order: Order) -> None:
+    def _update(self, request: StepRequest) -> None:
         raise NotImplementedError
+
+    @cached_property
+    def _wide_gradients(self) -> Sums:
+        return Sums()
+
+    def _widened(self, held: Held) -> Held:
+        """`held`, with an fp32 copy of every half gradient that it lacks."""
+        self._wide_gradients.clear()
+        lacking = [(p, p.grad) for p in parameters(self) if p.dtype in HALF and id(p) not in held]
+        wide = {id(p): g for p, g in lacking if g is not None and g.dtype == torch.float32}  # by `grad_dtype`
+        self._wide_gradients.add(param for param, _ in lacking if id(param) not in wide)
+        return {**held, **wide, **self._wide_gradients.held}
 
     def _master(self, param: Tensor) -> Tensor | None:
         """The master in fp32, which is stale wherever the weight has been written since."""
@@ -72,15 +86,23 @@ class MasterOptimizer(Optimizer):
         weight, master = param.detach(), self._master(param) if param.dtype in HALF else None
         return weight if master is None else healed(laid_out_like(param, master.detach()), weight)
 
-    def _admit(self, name: str, param: Tensor, dtype: torch.dtype) -> None:
-        """Raise if the parameter could not be trained after a cast to `dtype`."""
-
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
     params: list[Tensor] = []
     for group in optimizer.param_groups:
         params += group["params"]
     return params
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside any wrappers, which is the one that schedulers are built on."""
+    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def any_half(params: Sequence[Tensor], changes: Changes) -> bool:
+    return any(changes.get(param, param.dtype) in HALF for param in params)
 
 
 def laid_out_like(param: Tensor, tensor: Tensor, copy: bool = False) -> Tensor:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import torch
@@ -14,10 +16,10 @@ from torch.optim import Optimizer
 from surestep.common.names import group_names
 from surestep.kernels.records import WEIGHT, Decision
 from surestep.optim import storage
-from surestep.optim.base import MASTER, MasterOptimizer, Order, check_shape, parameters, saved_entries
+from surestep.optim.base import MASTER, MasterOptimizer, StepRequest, check_shape, parameters, saved_entries
+from surestep.optim.gradients import Held, gradients_of
 from surestep.optim.plan import Plan, Prepared
 from surestep.optim.storage import RESIDUE, SEED, State
-from surestep.optim.sums import Held, gradients_of
 from surestep.parallel import shards
 
 Group = dict[str, Any]
@@ -42,7 +44,7 @@ class Fused(MasterOptimizer):
     _takes_sparse: ClassVar[bool] = False
     _saves_step: ClassVar[bool] = True  # whether the torch namesake counts steps
     _checked_storage: Sequence[Any] = ()
-    _decodes = True  # whether `state_dict` gives the moments in fp32
+    _places: Mapping[int, tuple[int, int]] = MappingProxyType({})  # see `_group_of`
 
     def __init__(self, params: Any, defaults: Group) -> None:
         self._check(defaults)
@@ -50,7 +52,7 @@ class Fused(MasterOptimizer):
         super().__init__(params, defaults)
 
     def _moments(self, group: Group) -> tuple[str, ...]:
-        """The keys of the moments that a group's parameters keep, in the rule's order."""
+        """The keys of the moments that a group's parameters keep, in the rule's request."""
         raise NotImplementedError
 
     def _row(self, group: Group) -> Sequence[float]:
@@ -98,9 +100,9 @@ class Fused(MasterOptimizer):
             self._checked_storage = options
         return self._plan.tables(self, params, gradients_of(params, held), options, whole or self)
 
-    def _update(self, order: Order) -> None:
-        decision = _UNGUARDED if order.decision is None else order.decision
-        self._apply(self._prepare(order.held, order.whole), decision)
+    def _update(self, request: StepRequest) -> None:
+        decision = _UNGUARDED if request.decision is None else request.decision
+        self._apply(self._prepare(request.held, request.whole), decision)
 
     def _apply(self, prepared: Prepared, decision: Tensor) -> None:
         rows = list(map(self._row, self.param_groups))
@@ -108,14 +110,21 @@ class Fused(MasterOptimizer):
             torch.autograd.graph.increment_version(table.column(WEIGHT))  # it cannot see a kernel's writes
             table.shape.backend.apply(table, layout, rows, decision)
 
-    def _master_option(self, param: Tensor) -> str:
-        options: set[str] = {group["master"] for group in self.param_groups}
-        if len(options) > 1:
-            options = {g["master"] for g in self.param_groups if id(param) in map(id, g["params"])}
-        return options.pop()
+    def _group_of(self, param: Tensor) -> Group:
+        """Each parameter's place in the groups is remembered, and found again if they have been edited."""
+        with suppress(LookupError):
+            number, at = self._places[id(param)]
+            if self.param_groups[number]["params"][at] is param:
+                return self.param_groups[number]
+        self._places = {
+            id(each): (number, at)
+            for number, group in enumerate(self.param_groups)
+            for at, each in enumerate(group["params"])
+        }
+        return self.param_groups[self._places[id(param)][0]]
 
-    def _admit(self, name: str, param: Tensor, dtype: torch.dtype) -> None:
-        storage.check_fits(name, dtype, self._master_option(param), "fp32")
+    def _check_dtype(self, name: str, param: Tensor, dtype: torch.dtype) -> None:
+        storage.check_fits(name, dtype, self._group_of(param)["master"], "fp32")
 
     def _master(self, param: Tensor) -> Tensor | None:
         return storage.master_of(shards.local(param), self.state.get(param, {}))
@@ -125,13 +134,13 @@ class Fused(MasterOptimizer):
         return super()._value(param) if master is None else master  # a split master is never stale
 
     def _set_master(self, param: Tensor, master: Tensor | None) -> None:
-        option = self._master_option(param)
+        option = self._group_of(param)["master"]
         if master is not None:
-            self._admit("a parameter", param, param.dtype)
+            self._check_dtype("a parameter", param, param.dtype)
         if param in self.state or (master is not None and option != "none"):
             storage.put_master(param, self.state[param], master, option)
 
-    def _exported(self, name: str, param: Tensor, state: State) -> State:
+    def _exported(self, name: str, param: Tensor, state: State, decode: bool) -> State:
         entry = {key: value for key, value in state.items() if key != RESIDUE}
         if (master := storage.master_of(shards.local(param), state, "cpu")) is not None:
             entry[MASTER] = master
@@ -140,8 +149,8 @@ class Fused(MasterOptimizer):
         step = float(entry.pop("step"))
         if not step:  # made for an update that was then skipped
             return {} if master is None else {MASTER: master}
-        decodes = self._decodes or shards.is_sharded(param)  # blocks would not survive another world size
-        entry = storage.decoded(name, entry) if decodes else storage.portable(entry)
+        decode |= shards.is_sharded(param)  # blocks would not survive another world size
+        entry = storage.decoded(name, entry) if decode else storage.portable(entry)
         if SEED in entry:
             entry[SEED] = int(entry[SEED])
         elif not self._saves_step:
@@ -153,6 +162,10 @@ class Fused(MasterOptimizer):
 
         What is not stored in fp32 is decoded onto the CPU, one tensor at a time.
         """
+        return self._state_dict(decode=True)
+
+    def _state_dict(self, decode: bool) -> dict[str, Any]:
+        """Without `decode`, the moments are as they are stored. `load_state_dict` takes that too."""
 
         def export(_: Any, packed: dict[str, Any]) -> None:
             states = packed["state"]
@@ -160,19 +173,11 @@ class Fused(MasterOptimizer):
                 zip(group_names(self.param_groups), parameters(self), strict=True)
             ):
                 if key in states:
-                    states[key] = shards.exported(param, self._exported(name, param, states[key]))
+                    states[key] = shards.exported(param, self._exported(name, param, states[key], decode))
             packed["state"] = {key: entry for key, entry in states.items() if entry != {}}
 
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
-
-    def _stored_state_dict(self) -> dict[str, Any]:
-        """`state_dict`, with the moments as they are stored. `load_state_dict` takes that too."""
-        self._decodes = False
-        try:
-            return self.state_dict()
-        finally:
-            del self._decodes
 
     def _imported_group(self, own: Group, saved: Group) -> Group:
         """Saved options over ours. How the state is stored stays our choice."""

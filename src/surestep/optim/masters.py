@@ -19,7 +19,7 @@ from surestep.kernels.formats import healed
 from surestep.optim.base import (
     MASTER,
     MasterOptimizer,
-    Order,
+    StepRequest,
     check_shape,
     laid_out_like,
     optimizer_list,
@@ -27,7 +27,7 @@ from surestep.optim.base import (
     refuse_shared,
     saved_entries,
 )
-from surestep.optim.sums import Held, Sums
+from surestep.optim.interception import own_method
 
 # An optimizer that is wrapped again, by a second stepper, must go on from the same masters.
 _masters_of: WeakKeyDictionary[Optimizer, dict[Tensor, Tensor]] = WeakKeyDictionary()
@@ -67,7 +67,6 @@ class MasterWeights(MasterOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # makes the hooks; `Optimizer.__init__` would make groups as well
-        self._sums = Sums()
         _masters_of[self.optimizer] = self._masters
         self.optimizer.register_load_state_dict_post_hook(_widen_half_state)  # its own load narrows the state
 
@@ -160,16 +159,8 @@ class MasterWeights(MasterOptimizer):
         if params:
             torch._foreach_copy_(params, masters)
 
-    def _widened(self, held: Held) -> Held:
-        """`held`, with an fp32 copy of every half gradient that it lacks."""
-        self._sums.clear()
-        lacking = [(p, p.grad) for p in parameters(self) if p.dtype in HALF and id(p) not in held]
-        wide = {id(p): g for p, g in lacking if g is not None and g.dtype == torch.float32}  # by `grad_dtype`
-        self._sums.add(param for param, _ in lacking if id(param) not in wide)
-        return {**held, **wide, **self._sums.held}
-
-    def _update(self, order: Order) -> None:
-        held = self._widened(order.held)
+    def _update(self, request: StepRequest) -> None:
+        held = self._widened(request.held)
         params = [param for param in parameters(self) if param.dtype in HALF and id(param) in held]
         try:
             for param in params:
@@ -185,7 +176,7 @@ class MasterWeights(MasterOptimizer):
         for hook in before:
             hook(self)
         with self._standing_in(list(self._masters)):
-            packed = self.optimizer.state_dict()
+            packed: dict[str, Any] = own_method(self.optimizer, "state_dict")()
         keys = [key for group in packed["param_groups"] for key in group["params"]]
         for key, param in zip(keys, parameters(self), strict=True):
             if param in self._masters:
@@ -223,7 +214,7 @@ def _load(optimizer: Optimizer, packed: dict[str, Any]) -> None:
         "load it into the kind of optimizer that saved it"
     )
     try:
-        optimizer.load_state_dict(packed)
+        own_method(optimizer, "load_state_dict")(packed)
         # Only now, since loading fills in the options that an older state lacks.
         own, loaded = groups[0].keys(), optimizer.param_groups[0].keys()
         if (lacking := (own & optimizer.defaults.keys()) - loaded) and loaded - own:

@@ -8,7 +8,7 @@ each look at a tensor counts: a gradient or a parameter gets two, and a tensor o
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import chain, compress, repeat
 from operator import is_, is_not, itemgetter
 from typing import Any, NamedTuple, cast
@@ -21,12 +21,13 @@ from torch.optim import Optimizer
 from surestep.common.names import group_names
 from surestep.common.torch_private import tensor_guard
 from surestep.common.transfer import refuse_capture
-from surestep.kernels.choice import PLAIN_TYPES, REFERENCE, fall_back, forced, partition, serving
+from surestep.kernels.choice import REFERENCE, fall_back, forced, partition, serving
 from surestep.kernels.records import GRADIENT, PLAIN, Layout
 from surestep.kernels.table import Integers, Shape, Table, address_of, addresses, device_of, geometry
 from surestep.optim.base import parameters
+from surestep.optim.overlap import is_plain, overlapping, start_addresses
 from surestep.optim.storage import SEED, State, complete
-from surestep.parallel.shards import any_sharded, local, local_pairs
+from surestep.parallel.shards import local_pairs
 
 # Of a group: how many parameters it has, the keys of their moments, and its `master` and `moments` options.
 Storage = tuple[int, tuple[str, ...], str, str]
@@ -118,7 +119,7 @@ class Plan:
         gradients = cast(list[Tensor], found)
         states = _states(optimizer, params)
         own, gradients = local_pairs(params, gradients)
-        now = [forced(), storage, present, _whereabouts(own)], gradients + own, states
+        now = [forced(), storage, present, start_addresses(own)], gradients + own, states
         if self._checked is None or not self._checked.holds(*now):
             self._checked = None
             places = {id(param): place for place, param in enumerate(parameters(whole))}
@@ -148,7 +149,7 @@ class Plan:
                     "make it dense (sparse=False), or give it to SGD or torch.optim.SparseAdam"
                 )
 
-        shared, kinds = overlapping(params), []
+        shared, kinds = overlapping(params), []  # threads would race on shared memory
         for row, (name, param, gradient, state) in enumerate(
             zip(names, params, gradients, states, strict=True)
         ):
@@ -182,35 +183,9 @@ def _format(dtype: torch.dtype) -> str:
     return PLAIN.get(dtype, str(dtype))
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
-
-
-def _whereabouts(tensors: Sequence[Tensor]) -> list[Any]:
-    try:
-        return list(map(address_of, tensors))
-    except RuntimeError:  # some have no storage, and no kernel will touch those
-        return [tensor.data_ptr() if _is_plain(tensor) else None for tensor in tensors]
-
-
 def _traits(tensors: list[Tensor]) -> list[list[Any]]:
     return [*geometry(tensors), list(map(device_of, tensors))]
 
 
 def _guard(tensors: list[Tensor]) -> Callable[..., bool] | None:
-    return tensor_guard(tensors) if all(map(_is_plain, tensors)) else None
-
-
-def overlapping(params: list[Tensor]) -> set[int]:
-    """The rows whose memory is also another row's. Threads would race there, so they go one by one."""
-    params = list(map(local, params)) if any_sharded(params) else params
-    starts = _whereabouts(params)
-    spans = sorted((start, start + params[row].nbytes, row) for row, start in enumerate(starts) if start)
-    rows: set[int] = set()
-    reach, owner = 0, -1
-    for start, stop, row in spans:
-        if start < min(reach, stop):
-            rows |= {row, owner}
-        if stop > reach:
-            reach, owner = stop, row
-    return rows
+    return tensor_guard(tensors) if all(map(is_plain, tensors)) else None

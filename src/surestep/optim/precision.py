@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, overload
@@ -16,10 +16,10 @@ from surestep.common.dtypes import HALF
 from surestep.common.names import owners, parameter_names, state_names
 from surestep.common.torch_private import RunningNorm, own_buffers
 from surestep.errors import listing
-from surestep.kernels import formats
-from surestep.optim.base import MasterOptimizer, laid_out_like, optimizer_list, parameters
-from surestep.optim.masters import MasterWeights, widen_state
-from surestep.parallel.ranks import Ranks, is_partitioned, own_part, replicators
+from surestep.optim.adapters import Adapter, adapt_all, adapter_by_parameter
+from surestep.optim.base import Changes
+from surestep.optim.masters import widen_state
+from surestep.parallel.ranks import Ranks, replicators
 from surestep.parallel.shards import is_sharded
 
 Model = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
@@ -95,8 +95,38 @@ def cast(
     Masters start from the values before the cast. A foreign optimizer over half parameters comes back in
     a `MasterWeights`. `keep_fp32` are globs on the names of parameters that must not be narrowed.
     """
-    model, optimizers, chosen = as_module(model), optimizer_list(optimizer), precision_named(precision)
+    adapters = cast_with(as_module(model), adapt_all(optimizer), precision, keep_fp32)
+    optimizers = [adapter.optimizer for adapter in adapters]
+    return optimizers if isinstance(optimizer, Sequence) else optimizers[0]
+
+
+def cast_with(
+    model: nn.Module, adapters: Sequence[Adapter], precision: str | None, keep_fp32: Sequence[str]
+) -> list[Adapter]:
+    """`cast`, on adapters. Whatever it refuses, it refuses before a parameter has changed."""
+    chosen = precision_named(precision)
     changes = _changes(model, chosen, keep_fp32)
+    _refuse_wrapped(model, changes, precision)
+    _refuse_overflow(model, changes)
+    names = parameter_names(model)
+    for adapter in adapters:
+        adapter.check_cast(changes, names)
+    adapters = [adapter.with_masters(changes) for adapter in adapters]
+    keeping = [adapter.with_masters({}) for adapter in adapters]  # also one that is leaving half
+    for param in changes:
+        param.grad = None
+    for adapter in keeping:
+        adapter.cast(changes)
+    for param, dtype in changes.items():
+        if param.dtype != dtype:
+            param.data = param.detach().to(dtype)
+    for adapter in adapters:
+        widen_state(adapter.optimizer, changes)
+    _follow(model, changes, everything=chosen.frozen == torch.float32)
+    return adapters
+
+
+def _refuse_wrapped(model: nn.Module, changes: Changes, precision: str | None) -> None:
     if any(param in changes for wrapper in replicators(model) for param in wrapper.parameters()):
         raise ValueError(
             f"precision={precision!r}: DistributedDataParallel has already fixed the parameters' dtypes; "
@@ -107,47 +137,6 @@ def cast(
             f"precision={precision!r}: sharded parameters cannot be cast; shard an fp32 model, and give "
             "fully_shard a MixedPrecisionPolicy(param_dtype=...)"
         )
-    if changes and any(
-        is_partitioned(each) and vars(each)["parameters_as_bucket_view"] for each in optimizers
-    ):
-        raise ValueError(
-            f"precision={precision!r}: a cast would take the parameters out of ZeroRedundancyOptimizer's "
-            "buckets; leave parameters_as_bucket_view off"
-        )
-    _refuse_overflow(model, changes)
-    optimizers = [with_masters(each, changes) for each in optimizers]
-    keepers = _keepers([with_masters(each, {}) for each in optimizers])  # also one that is leaving half
-    for param, name in parameter_names(model).items():
-        if param in changes and param in keepers and param.requires_grad:
-            keepers[param]._admit(name, param, changes[param])
-    # Under ZeRO one rank keeps a residue, but every rank has to round its weight to match it.
-    groups = [group for each in filter(is_partitioned, optimizers) for group in each.param_groups]
-    split = {param for group in groups if group.get("master") == "split" for param in group["params"]}
-    for param, dtype in changes.items():
-        keeper = keepers.get(param)
-        value = full_value(param, keeper)
-        param.grad = None
-        halved = dtype == torch.bfloat16 and param.requires_grad and param in split
-        param.data = formats.split(value.float())[0] if halved else value.to(dtype)
-        if keeper is not None:
-            needed = dtype in HALF and param.requires_grad
-            keeper._set_master(param, laid_out_like(param, value, copy=True) if needed else None)
-    for each in optimizers:
-        widen_state(each, changes)
-    _follow(model, changes, everything=chosen.frozen == torch.float32)
-    return optimizers if isinstance(optimizer, Sequence) else optimizers[0]
-
-
-def with_masters(optimizer: Optimizer, changes: Mapping[Tensor, torch.dtype]) -> Optimizer:
-    half = any(changes.get(param, param.dtype) in HALF for param in parameters(optimizer))
-    if not half or isinstance(own_part(optimizer), MasterOptimizer):
-        return optimizer
-    if is_partitioned(optimizer):
-        raise ValueError(
-            "optimizer: masters made outside a ZeroRedundancyOptimizer would be whole on every rank; for "
-            "half parameters, give it optimizer_class=surestep.AdamW, Adam or SGD"
-        )
-    return MasterWeights(optimizer)
 
 
 def _changes(model: nn.Module, precision: Precision, keep_fp32: Sequence[str]) -> dict[Tensor, torch.dtype]:
@@ -177,7 +166,7 @@ def _changes(model: nn.Module, precision: Precision, keep_fp32: Sequence[str]) -
     return {param: dtype for param, dtype in changes.items() if dtype != param.dtype}
 
 
-def _refuse_overflow(model: nn.Module, changes: Mapping[Tensor, torch.dtype]) -> None:
+def _refuse_overflow(model: nn.Module, changes: Changes) -> None:
     narrowed = [param for param, dtype in changes.items() if dtype == torch.float16 and not param.is_meta]
     if large := [param for param in narrowed if (param.detach().half().isinf() & param.isfinite()).any()]:
         names = parameter_names(model)
@@ -194,7 +183,7 @@ def _meets_buffers(module: nn.Module, param: Tensor) -> bool:
     return "weight_u" in own_buffers(module) and param is getattr(module, "weight_orig", None)
 
 
-def _follow(model: nn.Module, changes: Mapping[Tensor, torch.dtype], everything: bool) -> None:
+def _follow(model: nn.Module, changes: Changes, everything: bool) -> None:
     """Mend what the new dtypes would break. Half buffers are widened if `everything` is fp32 now."""
     for module in model.modules():
         changed = any(param in changes for param in module.parameters(recurse=False))
@@ -208,27 +197,21 @@ def _follow(model: nn.Module, changes: Mapping[Tensor, torch.dtype], everything:
             module.flatten_parameters()
 
 
-def _keepers(optimizers: Sequence[Optimizer]) -> dict[Tensor, MasterOptimizer]:
-    parts = map(own_part, optimizers)
-    return {param: each for each in parts if isinstance(each, MasterOptimizer) for param in parameters(each)}
+def full_values(adapters: Sequence[Adapter]) -> Callable[[Tensor], Tensor]:
+    """A function from any tensor of the model to its value at full precision, as far as this rank has it."""
+    owners = adapter_by_parameter(adapters)
+    return lambda tensor: owners[tensor].full_value(tensor) if tensor in owners else tensor.detach()
 
 
-def full_value(param: Tensor, keeper: MasterOptimizer | None) -> Tensor:
-    return param.detach() if keeper is None else keeper._value(param)
-
-
-def fp32_weights(model: nn.Module, optimizers: Sequence[Optimizer], ranks: Ranks) -> dict[str, Any]:
+def fp32_weights(model: nn.Module, adapters: Sequence[Adapter], ranks: Ranks) -> dict[str, Any]:
     """A copy of the model's state dict with nothing half in it. Tied entries stay tied."""
-    keepers, state = _keepers(optimizers), model.state_dict(keep_vars=True)
-    copies: dict[int, Tensor] = {}
+    full_value, state = full_values(adapters), model.state_dict(keep_vars=True)
+    copies: dict[Tensor, Tensor] = {}
     for value in state.values():
-        if isinstance(value, Tensor) and id(value) not in copies:
-            full = full_value(value, keepers.get(value))
-            copies[id(value)] = full.float() if value.dtype in HALF else full.clone()
-    for optimizer in filter(is_partitioned, optimizers):  # each master is on one rank only
-        halves = [param for param in parameters(optimizer) if param.dtype in HALF and id(param) in copies]
-        for rank, owned in enumerate(ranks.values([at for at, p in enumerate(halves) if p in keepers])):
-            for at in owned:
-                ranks.copy_from(rank, copies[id(halves[at])])
-    names = state_names(model, list(state))
-    return {name: copies.get(id(value), value) for name, value in zip(names, state.values(), strict=True)}
+        if isinstance(value, Tensor) and value not in copies:
+            full = full_value(value)
+            copies[value] = full.float() if value.dtype in HALF else full.clone()
+    for adapter in adapters:
+        adapter.share_full_values(ranks, copies)
+    values = [copies[value] if isinstance(value, Tensor) else value for value in state.values()]
+    return dict(zip(state_names(model, list(state)), values, strict=True))

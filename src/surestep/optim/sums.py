@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -12,17 +11,6 @@ from surestep.common.dtypes import wide
 from surestep.kernels.batched import widened
 from surestep.kernels.choice import shapes
 from surestep.kernels.table import Table
-
-# Tensors that stand in for `.grad`, by the `id` of their parameter: hashing a tensor is a Python call.
-Held = Mapping[int, Tensor]
-
-grad_of = attrgetter("grad")
-
-
-def gradients_of(params: Sequence[Tensor], held: Held) -> list[Tensor | None]:
-    """Each parameter's gradient: its entry in `held`, or else its `.grad`."""
-    gradients = map(grad_of, params)
-    return list(map(held.get, map(id, params), gradients) if held else gradients)
 
 
 class Sums:

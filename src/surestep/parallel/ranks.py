@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from surestep.common.transfer import send
 
@@ -73,21 +71,3 @@ class Ranks:
 
 def replicators(model: nn.Module) -> list[nn.parallel.DistributedDataParallel]:
     return [module for module in model.modules() if isinstance(module, nn.parallel.DistributedDataParallel)]
-
-
-def is_partitioned(optimizer: object) -> bool:
-    """Whether it is a `ZeroRedundancyOptimizer`. While that is not loaded, it is not in use."""
-    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    return zero is not None and isinstance(optimizer, zero.ZeroRedundancyOptimizer)
-
-
-def own_part(optimizer: Any) -> Optimizer:
-    """The optimizer that holds this rank's state: the one inside ZeRO, and otherwise the optimizer itself."""
-    if not is_partitioned(optimizer):
-        return optimizer  # type: ignore[no-any-return]
-    if not isinstance(part := getattr(optimizer, "optim", None), Optimizer):
-        raise ValueError(
-            "optimizer: ZeroRedundancyOptimizer with overlap_with_ddp=True updates during the backward pass, "
-            "before anything can be checked; leave that option out"
-        )
-    return part

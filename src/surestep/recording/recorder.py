@@ -13,7 +13,7 @@ from surestep.parallel.shards import any_sharded
 from surestep.recording.logfile import Appender
 from surestep.recording.sampling import Sample
 from surestep.report import Report
-from surestep.stepper import Stepper
+from surestep.stepper import Stepper, core_of
 from surestep.training.watchers import Update
 
 if TYPE_CHECKING:
@@ -34,20 +34,18 @@ class Recorder:
     """
 
     def __init__(self, stepper: Stepper, path: str | os.PathLike[str], every: int = 50) -> None:
-        if not isinstance(stepper, Stepper):
-            raise ValueError(f"stepper: must be a surestep.Stepper, not {type(stepper).__name__}")
+        core = core_of(stepper)
         if not isinstance(path, str | os.PathLike):
             raise ValueError(f"path={path!r}: must be the name of a file")
         self._every = count("every", every)
         if earlier := _latest.get(place := Path(path).resolve()):  # as when a notebook's cell is run again
             earlier.close()
         # Only parts of it, so that the stepper can still be dropped.
-        self._progress, self._mean = stepper._progress, stepper._mean
-        fp16 = stepper._engine.uses_fp16 or stepper._precision.uses_fp16(stepper._index.everything)
-        fp16 |= stepper._scaler.rule is not None  # for an autocast region of the user's own
-        self._scribe = _Scribe(Appender(Path(path)), fp16) if stepper._engine.ranks.rank == 0 else None
-        self._finish = weakref.finalize(self, self._scribe.close if self._scribe else lambda: None)
-        self._handle = stepper._watchers.register(self._watch)
+        self._progress, self._mean = core.progress, core.mean
+        fp16 = core.uses_fp16 or core.scaler.rule is not None  # the user may autocast by themselves
+        self._writer = _Writer(Appender(Path(path)), fp16) if core.engine.ranks.rank == 0 else None
+        self._finish = weakref.finalize(self, self._writer.close if self._writer else lambda: None)
+        self._handle = core.watchers.register(self._watch)
         _latest[place] = self
 
     def close(self) -> None:
@@ -64,17 +62,17 @@ class Recorder:
     def _watch(self, update: Update) -> None:
         number, sample = self._progress.updates + 1, None  # a skip leaves its sample to the next attempt
         if (number == 1 or number % self._every == 0) and (
-            self._scribe or any_sharded(update.index.optimized)
+            self._writer or any_sharded(update.parameters.optimized)
         ):
             gain = update.loss_scale if self._mean else update.loss_scale / update.weight
             sample = Sample(update, gain)
-        if self._scribe:
-            self._scribe.note(update.report, update.measurement.clip.norm, sample)
-            if not update.measurement.decider.defers:
-                self._scribe.write()
+        if self._writer:
+            self._writer.note(update.report, update.measurement.clip.norm, sample)
+            if not update.deferred:
+                self._writer.write()
 
 
-class _Scribe:
+class _Writer:
     """Holds one update back, which a device has finished by the time that the next is noted."""
 
     def __init__(self, file: Appender, fp16: bool) -> None:

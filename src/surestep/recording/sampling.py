@@ -15,7 +15,7 @@ from surestep.kernels.batched import BATCH, widened
 from surestep.kernels.choice import shapes
 from surestep.kernels.records import Clip
 from surestep.kernels.table import Table
-from surestep.optim.sums import gradients_of
+from surestep.optim.gradients import gradients_of
 from surestep.parallel import norms, shards
 from surestep.training.watchers import Update
 
@@ -30,8 +30,8 @@ class Sample:
 
     @torch.no_grad()
     def __init__(self, update: Update, gain: Tensor) -> None:
-        params, measurement, home = update.index.optimized, update.measurement, update.decision.device
-        gradients = gradients_of(params, update.sources[0].held)
+        params, measurement, home = update.parameters.optimized, update.measurement, update.decision.device
+        gradients = gradients_of(params, update.gradients[0].held)
         factor = measurement.factor
         unit = 1 / (gain * factor).float()  # what is held, for each 1 in the backward pass
 
@@ -44,9 +44,9 @@ class Sample:
         order = measurement.clip.norm_type
         self._root = 1.0 if order == math.inf else 1 / order
         place = {id(p): at for at, p in enumerate(params) if p.requires_grad or gradients[at] is not None}
-        self._rows = [place[id(param)] for param in update.index.everything if id(param) in place]
+        self._rows = [place[id(param)] for param in update.parameters.everything if id(param) in place]
         self._sizes = np.array([params[row].numel() for row in self._rows])
-        self.names = [update.index.names[row] for row in self._rows]
+        self.names = [update.parameters.names[row] for row in self._rows]
 
     def read(self) -> dict[str, list[Any]]:
         """As strict JSON, to four digits. It waits for the device."""

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from surestep.common.dtypes import HALF
-from surestep.optim.sums import Sums, gradients_of
+from surestep.optim.gradients import gradients_of
+from surestep.optim.sums import Sums
 from surestep.training.parameter_index import ParameterIndex
 
 GradientHook = Callable[[dict[str, Tensor]], object]

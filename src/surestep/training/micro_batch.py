@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from surestep.training.parameter_index import ParameterIndex
 
+Batch = TypeVar("Batch")
+LossFunction = Callable[[Batch], Tensor | tuple[Tensor, float | Tensor]]
+
 
 def loss_and_weight(result: Any) -> tuple[Tensor, float | Tensor]:
-    """Of what a loss function returned."""
+    """What a loss function returned, as a loss and its sample weight."""
     return result if isinstance(result, tuple) and len(result) == 2 else (result, 1.0)
 
 

@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from operator import attrgetter, is_, methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from surestep.common.names import optimizer_names, parameter_names
 from surestep.common.torch_private import registries
 from surestep.errors import listing
 from surestep.kernels.choice import backend_for
 from surestep.kernels.table import device_of, dtype_of
-from surestep.optim.base import parameters, refuse_shared
+from surestep.optim.adapters import Adapter
+from surestep.optim.base import refuse_shared
 
 
 class ParameterIndex:
-    """A survey of a model and its optimizers, and a cheap way to tell when it is out of date."""
+    """The parameters of a model and of its optimizers, and a cheap check that they are still the same."""
 
     def __init__(
-        self, model: nn.Module, optimizers: list[Optimizer], previous: ParameterIndex | None = None
+        self, model: nn.Module, adapters: Sequence[Adapter], previous: ParameterIndex | None = None
     ) -> None:
         self.name_of = parameter_names(model)
         self.everything = list(self.name_of)
-        self.optimized = [param for optimizer in optimizers for param in parameters(optimizer)]
-        self._refuse_strangers(optimizers, previous)
+        self.optimized = [param for adapter in adapters for param in adapter.parameters()]
+        self._refuse_strangers(adapters, previous)
         self.names = [self.name_of[param] for param in self.optimized]
         refuse_shared(self.optimized, lambda: self.names)
 
@@ -39,7 +39,7 @@ class ParameterIndex:
         ]
         if new := [name for name in self.unclaimed if previous is None or name not in previous.unclaimed]:
             message = f"{listing(new)}: trainable but in no optimizer, so never updated; add or freeze them"
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
 
         devices = list(dict.fromkeys(param.device for param in self.everything))
         self.device_types = list(dict.fromkeys(device.type for device in devices))
@@ -50,23 +50,25 @@ class ParameterIndex:
         self._registries: list[Mapping[str, Any]] = [
             r for module in model.modules() for r in registries(module)
         ]
-        self._members = self._members_now(optimizers)
+        self._members = self._members_now(adapters)
         self._traits = self._traits_now()
 
-    def holds(self, optimizers: list[Optimizer]) -> bool:
-        members = self._members_now(optimizers)
+    def is_current(self, adapters: Sequence[Adapter]) -> bool:
+        members = self._members_now(adapters)
         same = len(members) == len(self._members) and all(map(is_, members, self._members))
         return same and self._traits == self._traits_now()
 
-    def _members_now(self, optimizers: list[Optimizer]) -> list[Any]:
-        return list(chain(*map(methodcaller("values"), self._registries), *map(parameters, optimizers)))
+    def _members_now(self, adapters: Sequence[Adapter]) -> list[Any]:
+        return list(
+            chain(*map(methodcaller("values"), self._registries), *map(methodcaller("parameters"), adapters))
+        )
 
     def _traits_now(self) -> list[list[Any]]:
         return [
             list(map(read, self.everything)) for read in (dtype_of, device_of, attrgetter("requires_grad"))
         ]
 
-    def _refuse_strangers(self, optimizers: list[Optimizer], previous: ParameterIndex | None) -> None:
+    def _refuse_strangers(self, adapters: Sequence[Adapter], previous: ParameterIndex | None) -> None:
         strangers = [at for at, param in enumerate(self.optimized) if param not in self.name_of]
         if not strangers:
             return
@@ -77,7 +79,7 @@ class ParameterIndex:
                 "assign=True, or a new layer), so the optimizer would train the old ones; load in place, or "
                 "build the optimizer and the stepper afterwards"
             )
-        names = optimizer_names([optimizer.param_groups for optimizer in optimizers])
+        names = optimizer_names([adapter.optimizer.param_groups for adapter in adapters])
         raise ValueError(
             f"{listing([names[at] for at in strangers])}: in the optimizer but not in the model; pass every "
             "trained module in an nn.ModuleDict, and build the optimizer after any load with assign=True"

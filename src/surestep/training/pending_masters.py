@@ -1,4 +1,4 @@
-"""Weights that came through another precision, and get back from their masters what that rounded away."""
+"""Masters from a checkpoint in another precision, which restore the digits that its weights lack."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class PendingMasters:
         self.apply()
 
     def apply(self) -> None:
-        """As ever, a weight that its master does not round to was written, and wins."""
+        """Copy the masters in. A weight that its master does not round to was edited, and stays."""
         for param, master, dtype in self._waiting:
             if param.shape == master.shape:
                 weight, master = param.data, master.to(param.device)  # `.data`: a graph may already hold it

@@ -1,4 +1,4 @@
-"""The host's account of the updates: how many were applied, the schedule, and when to give up."""
+"""Counts the updates and the skips, advances the schedule, and stops a run that only skips."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from surestep.report import Report, cause
 from surestep.training.schedule import Schedule
 from surestep.training.window import Totals
 from surestep.update.guard import findings
-from surestep.update.stages import Measurement
+from surestep.update.stages import Verdict
 
 _ADVICE = {
     "loss": "Look for bad data, a forward pass that overflows, or too high a rate",
@@ -37,22 +37,22 @@ class Progress:
     def report(
         self,
         totals: Totals,
-        measurement: Measurement,
-        decision: Tensor,
+        verdict: Verdict,
         scale: Tensor,
         names: Sequence[str],
         replays: int,
     ) -> Report:
         """The report of the next update, which is read from the device when it is first needed."""
         rates = [math.nan if rate is None else rate for rate in self.schedule.rates()]
-        copy, updates = Readback(decision, totals.loss, totals.weight, scale, *rates), self.updates
+        copy, updates = Readback(verdict.decision, totals.loss, totals.weight, scale, *rates), self.updates
+        measurement = verdict.measurement  # the report must not keep the gradients alive
 
         def read() -> dict[str, Any]:
             numbers, fields = copy.wait(), len(Decision._fields)
-            verdict, (loss, weight, scale, *lr) = Decision(*numbers[:fields]), numbers[fields:]
-            return findings(verdict, measurement, lambda: names) | {
-                "updates": updates + (not verdict.reason),
-                "reason": Reason(int(verdict.reason)).name.lower() if verdict.reason else None,
+            decision, (loss, weight, scale, *lr) = Decision(*numbers[:fields]), numbers[fields:]
+            return findings(decision, measurement, lambda: names) | {
+                "updates": updates + (not decision.reason),
+                "reason": Reason(int(decision.reason)).name.lower() if decision.reason else None,
                 "loss": loss,
                 "weight": weight,
                 "micro_batches": totals.micro_batches,
@@ -65,7 +65,7 @@ class Progress:
 
     def record(self, report: Report, deferred: bool) -> None:
         if deferred:
-            self._pending = report, self.schedule.advance_on_trust()
+            self._pending = report, self.schedule.advance_undoably()
             return
         self._count(report)
         if report.applied:

@@ -54,7 +54,7 @@ class RunningStats:
         self.after_pass()
 
     def after_pass(self) -> None:
-        """What a pass wrote is no edit. Instance norms and compiled layers do count as writing."""
+        """Don't mistake the pass's writes for the user's edits. Instance norms and compiled layers write."""
         self._versions, self._awaiting_model = self._versions_now(), False
 
     def close(self, decision: Tensor = _SKIP) -> None:

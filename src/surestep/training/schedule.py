@@ -9,16 +9,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep.optim.base import required_arguments
+from surestep.optim.base import innermost, required_arguments
 
 # Where torch's schedulers keep one value for each group.
 _PER_GROUP = "base_lrs", "_last_lr", "lr_lambdas", "max_lrs", "base_momentums", "max_momentums"
-
-
-def innermost(optimizer: Any) -> Any:
-    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
 
 
 def _reordered(scheduler: Any, state: Any, order: Sequence[int]) -> Any:
@@ -79,8 +73,8 @@ class Schedule:
                     state = _reordered(scheduler, state, order)
             getattr(scheduler, "load_state_dict", vars(scheduler).update)(state)
 
-    def undoing(self) -> Callable[[], None]:
-        """The way back to the schedulers' present state."""
+    def snapshot(self) -> Callable[[], None]:
+        """Returns a function that puts the schedulers back as they are now."""
         states = [
             deepcopy(s.state_dict()) if hasattr(s, "state_dict") else {**vars(s)} for s in self.schedulers
         ]
@@ -90,12 +84,12 @@ class Schedule:
         for scheduler in self.schedulers:
             scheduler.step()
 
-    def advance_on_trust(self) -> Callable[[], None]:
-        """Advance before it is known that the update was applied. Returns the way to take that back."""
+    def advance_undoably(self) -> Callable[[], None]:
+        """Advance before it is known that the update was applied. Returns a function that undoes it."""
         groups = (
             [group for each in self._optimizers for group in each.param_groups] if self.schedulers else []
         )
-        undo = self.undoing()
+        undo = self.snapshot()
         before = [
             {k: v.clone() if isinstance(v, Tensor) else v for k, v in group.items()} for group in groups
         ]

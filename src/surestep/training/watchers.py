@@ -1,4 +1,4 @@
-"""A look at each update from the inside, for the recorder."""
+"""Callbacks that see each update before it is applied. The recorder is one."""
 
 from __future__ import annotations
 
@@ -9,25 +9,31 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from surestep.optim.adapters import GradientTables
 from surestep.report import Report
 from surestep.training.parameter_index import ParameterIndex
-from surestep.update.stages import Measurement, Source
+from surestep.update.stages import Measurement
 
 
 class Update(NamedTuple):
     """An update that is decided and not yet applied. A watcher may read its tensors, and not change them."""
 
     report: Report  # on a GPU, reading a field waits
-    index: ParameterIndex
-    sources: list[Source]  # times `measurement.factor`, their gradients are the true ones
+    parameters: ParameterIndex
+    gradients: list[GradientTables]  # times `measurement.factor`, they are the true ones
     measurement: Measurement
     decision: Tensor
     loss_scale: Tensor
     weight: Tensor
 
+    @property
+    def deferred(self) -> bool:
+        """Whether the decision is on a GPU, where the host learns of it one update late."""
+        return self.measurement.decider.defers
+
 
 class Watchers:
-    """Each hears of a window once, however often it is replayed, and on every rank."""
+    """Each is called once for a window, however often it is replayed, and on every rank."""
 
     def __init__(self) -> None:
         self._watchers: OrderedDict[int, Callable[[Update], object]] = OrderedDict()

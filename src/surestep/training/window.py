@@ -28,8 +28,8 @@ from surestep.common.torch_private import version
 from surestep.errors import listing
 from surestep.kernels.batched import widened
 from surestep.kernels.records import Reason
-from surestep.optim.plan import overlapping
-from surestep.optim.sums import Sums, grad_of
+from surestep.optim.gradients import grad_of, set_gradient, unalias_gradients
+from surestep.optim.sums import Sums
 from surestep.parallel.shards import is_sharded, local
 from surestep.training.parameter_index import ParameterIndex
 
@@ -92,6 +92,19 @@ class Window:
         self.params: list[Tensor] = []
         self.clear()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a parameter has another `id`, and no `.grad`."""
+        held = self.sums.held
+        return vars(self) | {"sums": [(param, held[id(param)]) for param in self.params if id(param) in held]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, sums=Sums())
+        for param, total in state["sums"]:
+            self.sums.adopt(param, total)
+        if self.micro_batches:
+            self.put_back()
+            self.remember()
+
     def clear(self) -> None:
         for param in self.params:
             param.grad = None
@@ -122,6 +135,13 @@ class Window:
             self._propagate(loss, seed, weight, options)
         self._count()
 
+    def note_overflow(self, overflow: Tensor) -> None:
+        """`Stepper.grad` says whether it overflowed. That counts against the next micro-batch."""
+        self.overflow = overflow if self.overflow is None else overflow | self.overflow
+
+    def average(self) -> None:
+        """Average what is held over the ranks. The update changes by rounding at most."""
+
     def close(self, scale: Tensor, mean: bool) -> Totals:
         if self.passes > 1 and (self.halves or self.masking):
             self._set_aside()
@@ -136,10 +156,10 @@ class Window:
         return Totals(factor.masked_fill(empty, 1), veto, loss, self.weight, self.micro_batches)
 
     def decided(self, decision: Tensor) -> None:
-        """Hear what became of the closed window."""
+        """Called with the decision to apply or skip."""
 
     def rewind(self) -> None:
-        """Hear that the closed window will be run again."""
+        """Called when the closed window is going to be run again."""
 
     def agreement(self) -> dict[str, Any] | None:
         """What several ranks keep besides `state`."""
@@ -152,6 +172,12 @@ class Window:
         """Take what is in `.grad` now as the window's own."""
         self._seen = list(map(grad_of, self.params))
         self._versions = [version(gradient) for gradient in self._seen if gradient is not None]
+
+    def put_back(self) -> None:
+        """Undo a `zero_grad()` since the last micro-batch."""
+        for param, gradient in zip(self.params, self._seen, strict=False):
+            if param.grad is None:
+                param.grad = gradient
 
     def verify(self, index: ParameterIndex) -> None:
         """Raise if `.grad` has changed since the last micro-batch."""
@@ -225,18 +251,13 @@ class Window:
         for name, total in sums.items():
             self.sums.put(params[name], total)
         for name, gradient in gradients.items():
-            param = params[name]
-            param.grad = (
-                gradient.to(param.device, param.dtype, copy=True)
-                if gradient.is_sparse
-                else torch.empty_like(param).copy_(gradient)
-            )
+            set_gradient(params[name], gradient)
         self.remember()
         self._saved = True
 
     def _propagate(self, loss: Tensor, seed: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
         torch.autograd.backward(loss, seed.to(loss.dtype).to(loss.device).view(loss.shape), **options)
-        self._separate()
+        unalias_gradients(self.params)  # they are going to be written to
         self.passes += 1
         if isinstance(weight, Tensor) or weight > 0:
             self._tally(loss.detach().to(self.loss.device).double().view(()), weight)
@@ -245,13 +266,6 @@ class Window:
         self.micro_batches += 1
         self.overflow, self._saved = None, False
         self.remember()
-
-    def _separate(self) -> None:
-        """Autograd gives `a.view(n) + b.view(n)` one memory for both gradients, and ours are written to."""
-        params = [param for param in self.params if param.grad is not None]
-        gradients = list(map(grad_of, params))
-        for row in overlapping(gradients):
-            params[row].grad = gradients[row].clone()
 
     def _make_room(self, weight: float | Tensor, dtype: torch.dtype) -> float:
         """Bring what is held into line with the next micro-batch. Returns the share of the scale to seed."""

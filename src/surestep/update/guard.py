@@ -15,9 +15,9 @@ from surestep.common.torch_private import eager
 from surestep.common.transfer import Readback
 from surestep.errors import log, positive
 from surestep.kernels.records import Decision
-from surestep.optim.base import optimizer_list, parameters, refuse_shared
-from surestep.optim.fused import Fused
-from surestep.report import Outcome, cause
+from surestep.optim.adapters import adapt_all
+from surestep.optim.base import refuse_shared
+from surestep.report import Outcome, cause, settle
 from surestep.update import stages
 
 # The last outcome of each optimizer whose device may still be working on it.
@@ -51,18 +51,16 @@ def guarded_step(
     Several optimizers, ours or foreign, share one norm and one decision. Clipping is torch's: by value
     first, then by norm. `.grad` is not cleared, and its values afterwards are unspecified.
     """
-    optimizers, clip = optimizer_list(optimizer), stages.clipping(clip_norm, norm_type, clip_value)
-    names = partial(optimizer_names, [each.param_groups for each in optimizers])
-    if len(optimizers) > 1 or not isinstance(optimizers[0], Fused):  # ours refuse it when they are built
-        refuse_shared([param for each in optimizers for param in parameters(each)], names)
-    if _unread and optimizers[0] in _unread:
-        _unread.pop(optimizers[0])._settle()
+    adapters, clip = adapt_all(optimizer), stages.clipping(clip_norm, norm_type, clip_value)
+    first = adapters[0].optimizer
+    names = partial(optimizer_names, [each.optimizer.param_groups for each in adapters])
+    if len(adapters) > 1 or not adapters[0].checks_repeats:
+        refuse_shared([param for each in adapters for param in each.parameters()], names)
+    if _unread and first in _unread:
+        settle(_unread.pop(first))
 
-    factor = _unscaling(loss_scale)
-    sources = stages.gather(optimizers, {})
-    measurement = stages.measure(sources, factor, clip)
-    decision = stages.decide(measurement)
-    stages.apply(sources, decision, measurement.decider.defers)
+    gradients, measurement, decision = stages.judge(adapters, {}, _unscaling(loss_scale), clip)
+    stages.apply(gradients, decision, measurement.decider.defers)
 
     copy = Readback(decision)
 
@@ -74,9 +72,9 @@ def guarded_step(
 
     outcome = Outcome(read)
     if measurement.decider.defers:
-        _unread[optimizers[0]] = outcome
+        _unread[first] = outcome
     else:
-        outcome._settle()
+        settle(outcome)
     return outcome
 
 

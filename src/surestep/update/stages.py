@@ -4,30 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from surestep.common.dtypes import HALF
-from surestep.common.torch_private import mark_stepped, step_is_watched
 from surestep.common.transfer import fetch
 from surestep.errors import positive
 from surestep.kernels.backend import Backend, Partials
-from surestep.kernels.batched import scale_
-from surestep.kernels.choice import REFERENCE, backend_for, shapes
+from surestep.kernels.choice import REFERENCE, backend_for
 from surestep.kernels.records import Clip, Decision, Reason
 from surestep.kernels.reference import FP32_MAX
-from surestep.kernels.table import Integers, Table
-from surestep.optim.base import MasterOptimizer, Order, parameters
-from surestep.optim.fused import Fused
-from surestep.optim.masters import MasterWeights
-from surestep.optim.plan import Prepared, overlapping
-from surestep.optim.sums import Held, gradients_of
-from surestep.parallel import norms, shards
-from surestep.parallel.ranks import own_part
+from surestep.kernels.table import Integers
+from surestep.optim.adapters import Adapter, GradientTables
+from surestep.optim.gradients import Held
+from surestep.parallel import norms
 
 
 def clipping(clip_norm: float | None, norm_type: float | str, clip_value: float | None) -> Clip:
@@ -40,41 +33,11 @@ def clipping(clip_norm: float | None, norm_type: float | str, clip_value: float 
     )
 
 
-class Source(NamedTuple):
-    """An optimizer with its gradients, sorted into tables. Ours sort them as their update will need them."""
-
-    optimizer: Optimizer
-    held: Held
-    present: list[bool]  # which parameters have a gradient; the tables' members count only those
-    columns: list[Table]
-    prepared: Prepared | None
-    sharded: bool
-
-
-def gather(optimizers: Sequence[Optimizer], held: Held) -> list[Source]:
-    """Find each gradient, in `held` or else in `.grad`. What one of ours refuses, it refuses here."""
-    sources = []
-    for optimizer in optimizers:
-        params = parameters(optimizer)
-        if sharded := shards.any_sharded(params):
-            shards.place_gradients(params)
-        if isinstance(optimizer, Fused):
-            prepared = optimizer._prepare(held)
-            present, columns = prepared.present, [table.first_column() for table, _ in prepared.tables]
-        else:
-            found = gradients_of(params, held)
-            gradients = [shards.local(gradient) for gradient in found if gradient is not None]
-            prepared, present = None, [each is not None for each in found]
-            columns = [Table(shape, [shape.pick(gradients)]) for shape in shapes(gradients)]
-        sources.append(Source(optimizer, held, present, columns, prepared, sharded))
-    return sources
-
-
 class Measurement(NamedTuple):
     """The partial sums of some gradients. It does not keep the gradients alive."""
 
-    present: list[list[bool]]  # of each source
-    tables: list[tuple[int, list[int], Partials]]  # the source, the members, and what was found
+    present: list[list[bool]]  # of each optimizer
+    tables: list[tuple[int, list[int], Partials]]  # the optimizer's number, the members, and what was found
     factor: float | Tensor
     clip: Clip
     decider: Backend
@@ -89,38 +52,37 @@ class Measurement(NamedTuple):
         root = 1 if self.clip.norm_type == math.inf else 1 / self.clip.norm_type
         growth = decision.multiplier if 1 < decision.multiplier < math.inf else 0.0
         positions: set[int] = set()
-        for source, members, (sums, owners) in self.tables:
+        for optimizer, members, (sums, owners) in self.tables:
             with np.errstate(all="ignore"):
                 norms = fetch(sums)[:, 0] ** root
                 bad = ~np.isfinite(norms) | (norms * growth > FP32_MAX)
-            positions.update(self.places(source, members)[owners[bad]].tolist())
+            positions.update(self.places(optimizer, members)[owners[bad]].tolist())
         return sorted(positions)
 
     def by_parameter(self) -> Tensor:
         """The partial sums, combined into one row for each parameter. It stays on their device."""
-        parts = [(self.places(source, members), partials) for source, members, partials in self.tables]
+        parts = [(self.places(optimizer, members), partials) for optimizer, members, partials in self.tables]
         return norms.by_parameter(sum(map(len, self.present)), parts, self.clip.norm_type == math.inf)
 
-    def places(self, source: int, members: list[int]) -> Integers:
+    def places(self, optimizer: int, members: list[int]) -> Integers:
         """Where the rows of a table stand among the parameters of all the optimizers."""
-        return sum(map(len, self.present[:source])) + np.flatnonzero(self.present[source])[members]
+        return sum(map(len, self.present[:optimizer])) + np.flatnonzero(self.present[optimizer])[members]
 
 
-def measure(sources: Sequence[Source], factor: float | Tensor, clip: Clip) -> Measurement:
+def measure(gradients: Sequence[GradientTables], factor: float | Tensor, clip: Clip) -> Measurement:
     """Read the gradients once. Times `factor` they are the true gradients."""
     tables, decider = [], REFERENCE
-    if isinstance(factor, Tensor) and not any(source.columns for source in sources):
+    if isinstance(factor, Tensor) and not any(each.columns for each in gradients):
         decider = backend_for(factor.device)  # nothing to measure is no reason to wait
-    for number, source in enumerate(sources):
-        for table in source.columns:
+    for number, each in enumerate(gradients):
+        for table in each.columns:
             backend = table.shape.backend
             tables.append((number, table.shape.members, backend.measure(table, factor, clip)))
             decider = backend if backend.defers else decider
-    measurement = Measurement([source.present for source in sources], tables, factor, clip, decider)
-    if any(source.sharded for source in sources):
-        return _across_shards(
-            measurement, [param for each in sources for param in parameters(each.optimizer)]
-        )
+    measurement = Measurement([each.present for each in gradients], tables, factor, clip, decider)
+    if any(each.sharded for each in gradients):
+        params = [param for each in gradients for param in each.adapter.parameters()]
+        return _across_shards(measurement, params)
     return measurement
 
 
@@ -137,59 +99,39 @@ def decide(measurement: Measurement, veto: int | Tensor = Reason.NONE) -> Tensor
     return measurement.decider.decide(sums, measurement.factor, veto, measurement.clip)
 
 
-def apply(sources: Sequence[Source], decision: Tensor, deferred: bool) -> None:
+class Verdict(NamedTuple):
+    """The result of the first two stages."""
+
+    gradients: list[GradientTables]
+    measurement: Measurement
+    decision: Tensor
+
+
+def judge(
+    adapters: Sequence[Adapter],
+    held: Held,
+    factor: float | Tensor,
+    clip: Clip,
+    veto: int | Tensor = Reason.NONE,
+) -> Verdict:
+    """Measure and decide, on the gradients in `held` or else in `.grad`."""
+    gradients = [adapter.gather(held) for adapter in adapters]
+    measurement = measure(gradients, factor, clip)
+    return Verdict(gradients, measurement, decide(measurement, veto))
+
+
+def apply(gradients: Sequence[GradientTables], decision: Tensor, deferred: bool) -> None:
     """Step every optimizer, or none. With `deferred`, ours leave it to the device to obey the decision.
 
-    No code of the user's may have run since `gather`.
+    No code of the user's may have run since the gradients were gathered.
     """
-    foreign = [source for source in sources if not isinstance(own_part(source.optimizer), Fused)]
-    for optimizer, *_ in sources:
-        mark_stepped(optimizer)
-        mark_stepped(optimizer.optimizer if isinstance(optimizer, MasterWeights) else optimizer)
-    if (foreign or not deferred) and Decision.read(decision).reason:
+    for each in gradients:
+        each.adapter.mark_stepped()
+    if not (deferred and all(each.fused for each in gradients)) and Decision.read(decision).reason:
         return
-    # Other code could move a tensor, so if any is going to run, `step` looks for them all again.
-    direct = not any(
-        s.prepared is None or step_is_watched(s.optimizer, MasterOptimizer.step) for s in sources
-    )
-    for optimizer, held, *_ in foreign:  # first, since they may still raise
-        _step(optimizer, Order(decision, _finished(optimizer, held, Decision.read(decision))))
-    for optimizer, held, _, _, prepared, _ in sources:
-        if direct and isinstance(optimizer, Fused) and prepared is not None:
-            optimizer._apply(prepared, decision)
-        elif isinstance(own_part(optimizer), Fused):
-            _step(optimizer, Order(decision, held, optimizer))
+    if any(each.prepared is None for each in gradients):
+        # Other people's code is going to run. It may move a tensor, and goes first since it may raise.
+        gradients = sorted((each._replace(prepared=None) for each in gradients), key=attrgetter("fused"))
+    for each in gradients:
+        each.adapter.apply(each, decision)
     torch.clear_autocast_cache()
-
-
-def _step(optimizer: Optimizer, order: Order) -> None:
-    if not isinstance(keeper := own_part(optimizer), MasterOptimizer):
-        optimizer.step()
-        return
-    keeper._order = order
-    try:
-        optimizer.step()
-    finally:
-        del keeper._order
-
-
-@torch.no_grad()
-def _finished(optimizer: Optimizer, held: Held, decision: Decision) -> Held:
-    """Unscale and clip for a foreign optimizer: into `.grad`, or into what is returned for masters."""
-    if isinstance(optimizer, MasterWeights):
-        held = optimizer._widened(held)
-    held = {key: total.coalesce() if total.is_sparse else total for key, total in held.items()}
-    params = parameters(optimizer)
-    for param in params:
-        if id(param) in held and param.dtype not in HALF:
-            param.grad = held[id(param)]
-        elif param.grad is not None and param.grad.is_sparse:
-            param.grad = param.grad.coalesce()
-    # Autograd may hand two parameters views of one tensor, which would be scaled twice.
-    owners = [(param, param.grad) for param in params if param.grad is not None and id(param) not in held]
-    for row in overlapping([gradient for _, gradient in owners]):
-        param, gradient = owners[row]
-        param.grad = gradient.clone()
-    gradients = [shards.local(g) for g in gradients_of(params, held) if g is not None]
-    scale_(gradients, decision.multiplier, decision.limit)
-    return held

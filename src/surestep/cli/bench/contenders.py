@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import surestep
-from surestep.optim.sums import grad_of
+from surestep.optim.gradients import grad_of
 
 SCALE, CLIP = 1024.0, 1.0
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from surestep.cli.bench.contenders import Contender, Rule, ours
 from surestep.kernels import choice
 from surestep.kernels.table import addresses
-from surestep.optim.sums import grad_of
+from surestep.optim.gradients import grad_of
 
 TENSORS = 448  # as many as the LoRA-like list has
 _REPEATS = 20  # updates in each round

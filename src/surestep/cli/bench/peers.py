@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from surestep.cli.bench.contenders import CLIP, SCALE, Contender, Rule, Step, copies, on_masters
-from surestep.optim.sums import grad_of
+from surestep.optim.gradients import grad_of
 
 _SAMPLES = 2  # fairseq sums the loss over so many, and divides the gradients afterwards
 _BETAS, _EPS, _DECAY = (0.9, 0.999), 1e-8, 1e-2  # the defaults of torch's AdamW

@@ -5,9 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -27,31 +26,25 @@ from surestep.common.torch_private import (
 from surestep.insight.tracing.failure_sync import FailureSync
 from surestep.insight.tracing.tensors import memory, operands
 from surestep.insight.tracing.tracer import Tracer, only_views, written
-from surestep.optim.base import MasterOptimizer, parameters
-from surestep.optim.precision import full_value
-from surestep.parallel.ranks import own_part, replicators
-
-if TYPE_CHECKING:
-    from surestep.stepper import Stepper
-
-_diagnosing = ContextVar("diagnosing", default=False)
+from surestep.optim.precision import full_values
+from surestep.parallel.ranks import replicators
+from surestep.training.core import Core
 
 
 @contextmanager
-def stand_ins(stepper: Stepper, fp32: bool) -> Iterator[dict[Tensor, Tensor]]:
+def stand_ins(core: Core, fp32: bool) -> Iterator[dict[Tensor, Tensor]]:
     """Gives the model new parameters over the same memory, or its masters, and copies of its buffers.
 
     Autograd then reaches neither `.grad` nor DDP's hooks, and each gradient is dropped as it arrives. Yields
     the stand-in for each parameter that has one: FSDP2 makes its own.
     """
-    model = stepper._model
+    model = core.model
     swapped: dict[Tensor, Tensor] = {}
-    parts = [part for part in map(own_part, stepper._optimizers) if isinstance(part, MasterOptimizer)]
-    keepers = {param: part for part in parts for param in parameters(part)}
+    full_value = full_values(core.adapters)
     for param in model.parameters():
         widen = fp32 and param.dtype in HALF
         if type(param) is nn.Parameter and (param.requires_grad or widen):
-            value = full_value(param, keepers.get(param)).float() if widen else param.data
+            value = full_value(param).float() if widen else param.data
             stand_in = swapped[param] = nn.Parameter(value, param.requires_grad)
             vars(stand_in).update(vars(param))
             if param.requires_grad:
@@ -71,27 +64,6 @@ def stand_ins(stepper: Stepper, fp32: bool) -> Iterator[dict[Tensor, Tensor]]:
         for wrapper in replicators(model):
             vars(wrapper)["forward"] = partial(_without_replicas, wrapper)
         yield swapped
-
-
-@contextmanager
-def lent(stepper: Stepper, scale: float) -> Iterator[None]:
-    """A loss function may use the stepper's `forward` and `grad`, which must not touch its window."""
-    with _restored(vars(stepper)), _restored(vars(stepper._window)), _restored(vars(stepper._scaler)):
-        stepper._scaler.scale = stepper._scaler.scale.new_tensor(scale)
-        vars(stepper).update(forward=lambda last=False: ExitStack())
-        token = _diagnosing.set(True)
-        try:
-            yield
-        finally:
-            _diagnosing.reset(token)
-
-
-def refuse_in_diagnosis() -> None:
-    """For every stepper, such as the other one of a GAN: no sandbox can take an update back."""
-    if _diagnosing.get():
-        raise RuntimeError(
-            "loss_fn: it steps a stepper, but a diagnosis changes nothing; only return the loss"
-        )
 
 
 @contextmanager

@@ -27,11 +27,10 @@ from surestep.integrations.apex._options import Options
 from surestep.integrations.apex._ranks import unsynced
 from surestep.integrations.apex._state import LossScaler, amp_state
 from surestep.kernels.records import Clip, Decision
+from surestep.optim.adapters import adapt
 from surestep.optim.base import MASTER, parameters
 from surestep.optim.fused import Fused
 from surestep.optim.masters import MasterWeights
-from surestep.optim.precision import with_masters
-from surestep.parallel.ranks import own_part
 from surestep.report import Outcome, cause
 from surestep.training.running_stats import RunningStats
 from surestep.update import stages
@@ -83,7 +82,7 @@ class Driver:
         self.options, self.scalers, self._names = options, scalers, parameter_names(model)
         self._model, self._stats, self._watched = model, RunningStats(), 0
         self._watch()
-        own = own_part(self.optimizer)
+        own = getattr(adapter := adapt(self.optimizer), "inner", adapter).optimizer
         narrows = options.cast_model_type in HALF
         self._keeps_masters = keeps = options.master_weights or getattr(own, "master_weights", not narrows)
         if isinstance(own, Fused) and narrows:
@@ -103,7 +102,7 @@ class Driver:
 
     def keeper(self) -> Optimizer:
         """The optimizer, inside `MasterWeights` from the time that a foreign one has half parameters."""
-        self._keeper = with_masters(self._keeper, {})
+        self._keeper = adapt(self._keeper).with_masters({}).optimizer
         return self._keeper
 
     def names(self) -> list[str]:
@@ -185,10 +184,7 @@ class Driver:
         if earlier is not None:  # read one update late, so that nothing waits for a GPU
             self._count(None if earlier.applied else earlier.culprits)
         if culprits is None:
-            if isinstance(keeper, Fused) and keeper._order.decision is not None:
-                keeper.step()  # inside the user's own `guarded_step`, which has decided how to clip
-            else:
-                self._outcome = guarded_step(keeper)  # it checks again, since `.grad` may have been edited
+            self._outcome = guarded_step(keeper)  # it checks again, since `.grad` may have been edited
             self._stats.close(_APPLIED)
             return
         mark_stepped(self.optimizer)
@@ -212,7 +208,7 @@ class Driver:
 
 def check(sharing: Sequence[Driver], scaler: LossScaler) -> None:
     """Look for an overflow, which moves the scale and costs all these optimizers their next step."""
-    measurement = stages.measure(stages.gather([each.keeper() for each in sharing], {}), 1.0, Clip())
+    measurement = stages.measure([adapt(each.keeper()).gather({}) for each in sharing], 1.0, Clip())
     decision = stages.decide(measurement).cpu()
     scaler.follow(decision[0])
     found = findings(Decision.read(decision), measurement, lambda: [n for d in sharing for n in d.names()])

@@ -19,7 +19,7 @@ from surestep.common.dtypes import HALF
 from surestep.common.torch_private import version
 from surestep.kernels.batched import scale_, widened
 from surestep.optim.base import parameters
-from surestep.optim.plan import overlapping
+from surestep.optim.overlap import overlapping
 from surestep.optim.sums import Sums
 from surestep.parallel.shards import local
 

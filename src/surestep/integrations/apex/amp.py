@@ -26,8 +26,9 @@ from surestep.integrations.apex._driver import Driver, check, driver_of, drivers
 from surestep.integrations.apex._options import DISABLED, flag, float_dtype, options_for, scale_rule
 from surestep.integrations.apex._ranks import averaging
 from surestep.integrations.apex._state import LossScaler, amp_state
+from surestep.optim.adapters import adapt
 from surestep.optim.base import optimizer_list, parameters, refuse_shared
-from surestep.optim.precision import as_module, with_masters
+from surestep.optim.precision import as_module
 
 __all__ = [
     "_amp_state",
@@ -92,7 +93,7 @@ def initialize(
     trained = optimizer_list(_listed(optimizers)) if _listed(optimizers) else []
     changes = _models.changes(whole, options.cast_model_type, options.keep_batchnorm_fp32)
     for optimizer in trained:
-        with_masters(optimizer, changes)  # for what it refuses
+        adapt(optimizer).with_masters(changes)  # for what it refuses
 
     for model in [models] if isinstance(models, nn.Module) else models:
         _models.prepare(model, options, outputs)

@@ -17,6 +17,7 @@ from surestep.integrations.fairseq.gradients import Gradients
 from surestep.integrations.fairseq.host import Base, option, refuse_unsupported
 from surestep.integrations.fairseq.scaler import scaler_for
 from surestep.kernels.records import Clip, Decision
+from surestep.optim.adapters import GradientTables
 from surestep.optim.fused import check_range
 from surestep.report import cause
 from surestep.training.micro_batch import check_loss
@@ -120,7 +121,7 @@ class FP16Optimizer(Base):  # type: ignore[misc]
     def zero_grad(self) -> None:
         self._gradients.clear()
 
-    def _judge(self, clip: Clip) -> tuple[list[stages.Source], Tensor, Decision]:
+    def _judge(self, clip: Clip) -> tuple[list[GradientTables], Tensor, Decision]:
         """Measure and decide, and let the scale hear of it: once for each update."""
         sources, measurement, decision = self._gradients.judge(clip, self.scaler.loss_scale)
         verdict = Decision.read(decision)

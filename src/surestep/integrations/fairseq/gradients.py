@@ -13,9 +13,11 @@ from torch import Tensor
 from surestep.common.dtypes import HALF
 from surestep.common.torch_private import version
 from surestep.kernels.records import Clip
+from surestep.optim.adapters import GradientTables, adapt
 from surestep.optim.base import MasterOptimizer, check_shape, parameters
-from surestep.optim.plan import overlapping
-from surestep.optim.sums import Sums, grad_of, gradients_of
+from surestep.optim.gradients import grad_of, gradients_of
+from surestep.optim.overlap import overlapping
+from surestep.optim.sums import Sums
 from surestep.parallel.ranks import Ranks
 from surestep.training.engines.replicas import average
 from surestep.update import stages
@@ -73,12 +75,12 @@ class Gradients:
             self._rewrite(c)
             self._left = _marks(self._grads())
 
-    def judge(self, clip: Clip, scale: float) -> tuple[list[stages.Source], stages.Measurement, Tensor]:
+    def judge(self, clip: Clip, scale: float) -> tuple[list[GradientTables], stages.Measurement, Tensor]:
         """The first two stages of an update. The gradients are read only if they have changed."""
         self._follow_zero_grad()
         self.factor = self.factor or 1 / scale
         self._close()
-        sources = stages.gather([self._keeper], self._sums.held)
+        sources = [adapt(self._keeper).gather(self._sums.held)]
         marks = _marks(self._held())
         if self._measured is None or self._measured[1] != marks:
             self._measured = stages.measure(sources, self.factor, clip), marks

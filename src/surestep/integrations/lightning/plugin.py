@@ -25,9 +25,9 @@ from surestep.integrations._state import KEY, Carrier
 from surestep.integrations.lightning.requeue import Requeue
 from surestep.integrations.lightning.schedulers import StepSchedulers
 from surestep.loss_scale import LossScale, Scaler
+from surestep.optim.adapters import adapt
 from surestep.optim.base import MASTER, optimizer_list
 from surestep.optim.precision import cast, precision_named
-from surestep.parallel.ranks import is_partitioned
 from surestep.report import Report
 from surestep.stepper import Stepper
 
@@ -179,7 +179,7 @@ class SurestepPrecision(Precision):
         trainer, module, strategy = self._trainer, self._trainer.lightning_module, self._trainer.strategy
         if not optimizer.param_groups:
             raise ValueError("configure_optimizers: it gave no optimizer, so use a stock precision plugin")
-        if is_partitioned(*optimizer_list([optimizer])):
+        if adapt(*optimizer_list([optimizer])).partitions is not None:
             raise ValueError(
                 "SurestepPrecision cannot checkpoint a ZeroRedundancyOptimizer; use the optimizer inside it"
             )

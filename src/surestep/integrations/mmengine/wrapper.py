@@ -21,9 +21,9 @@ from surestep.integrations._grad_scaler import load_scale
 from surestep.integrations._state import Carrier
 from surestep.integrations.mmengine import options
 from surestep.integrations.mmengine.casting import cast_wrapped
+from surestep.optim.adapters import adapt
 from surestep.optim.base import MasterOptimizer, optimizer_list, parameters
 from surestep.optim.precision import precision_named
-from surestep.parallel.ranks import is_partitioned
 from surestep.report import Report
 from surestep.stepper import Stepper
 
@@ -50,7 +50,7 @@ class SurestepOptimWrapper(OptimWrapper):
         max_skips: int = 50,
     ) -> None:
         (optimizer,) = optimizer_list([optimizer])
-        if is_partitioned(optimizer):
+        if adapt(optimizer).partitions is not None:
             raise ValueError(
                 "optimizer: the runner saves from one rank, which holds only part of a "
                 "ZeroRedundancyOptimizer; use the optimizer inside it"

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from torch import nn
-from torch.optim import Optimizer
 
-from surestep.parallel.ranks import is_partitioned, replicators
+from surestep.optim.adapters import Adapter
+from surestep.parallel.ranks import replicators
 from surestep.parallel.shards import any_sharded
 from surestep.training.engines.base import Engine
 from surestep.training.engines.ddp import Replicated
@@ -17,11 +17,10 @@ from surestep.training.engines.fsdp import Sharded
 __all__ = ["Engine", "engine_for"]
 
 
-def engine_for(model: nn.Module, optimizers: Sequence[Optimizer]) -> Engine:
+def engine_for(model: nn.Module, adapters: Sequence[Adapter]) -> Engine:
     engine = _engine_for(model)
-    for optimizer in filter(is_partitioned, optimizers):
-        size = vars(optimizer)["world_size"]
-        if isinstance(engine, Sharded) or size != engine.ranks.size:
+    for size in (adapter.partitions for adapter in adapters):
+        if size is not None and (engine.shards or size != engine.ranks.size):
             raise ValueError(
                 f"optimizer: a ZeroRedundancyOptimizer over {size} ranks needs a model that is wrapped in "
                 "DistributedDataParallel over the same ranks"

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from surestep.common.torch_private import reset_reducer
+from surestep.optim.adapters import Adapter
 from surestep.parallel.ranks import Ranks
 from surestep.training.parameter_index import ParameterIndex
 from surestep.training.window import Window
@@ -18,6 +19,7 @@ class Engine:
     """A group of one, which may still be wrapped in DDP. `shared.py` has what several ranks need besides."""
 
     name = "none"
+    shards = False  # whether each rank holds only a part of each parameter
     uses_fp16 = False  # whatever the dtypes of the parameters are
 
     def __init__(self, wrappers: Sequence[nn.parallel.DistributedDataParallel] = ()) -> None:
@@ -29,12 +31,16 @@ class Engine:
     def admit(self, index: ParameterIndex) -> None:
         """Refuse parameters that the engine cannot train."""
 
-    def align(self, index: ParameterIndex, optimizers: Sequence[Optimizer]) -> None:
+    def align(self, index: ParameterIndex, adapters: Sequence[Adapter]) -> None:
         """Make the replicas equal, once, when the stepper is built."""
 
     def forward(self, last: bool) -> Sequence[AbstractContextManager[None]]:
         """The contexts for a forward pass. `last` says that its micro-batch ends the window."""
         return ()
+
+    def in_graph(self, inputs: Any) -> Any:
+        """The `inputs=` of a backward pass, as autograd knows them."""
+        return inputs
 
     def at_rest(self) -> bool:
         """Whether the model holds its own parameters, and not stand-ins for a pass."""

@@ -22,6 +22,7 @@ from surestep.training.parameter_index import ParameterIndex
 
 class Sharded(Shared):
     name = "fsdp2"
+    shards = True
 
     def __init__(self, model: nn.Module, modules: Sequence[Any]) -> None:
         super().__init__()

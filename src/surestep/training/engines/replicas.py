@@ -1,4 +1,4 @@
-"""Keeping replicated parameters equal: at the start, in their gradients, and by checking."""
+"""Keeping replicated parameters equal: by averaging their gradients, and by checking."""
 
 from __future__ import annotations
 
@@ -6,16 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from surestep.common.dtypes import HALF, wide
 from surestep.common.transfer import Readback
 from surestep.kernels.batched import batches
 from surestep.kernels.choice import partition
 from surestep.kernels.records import Decision
-from surestep.optim.base import MasterOptimizer, laid_out_like, parameters
-from surestep.optim.precision import full_value
-from surestep.optim.sums import Sums, gradients_of
+from surestep.optim.gradients import gradients_of
+from surestep.optim.sums import Sums
 from surestep.parallel.ranks import Ranks
 from surestep.parallel.shards import is_sharded
 from surestep.training.parameter_index import ParameterIndex
@@ -24,19 +22,6 @@ _BATCH = 1 << 23  # elements in one collective, which bounds the copies
 _SAMPLE = 1024  # elements of one parameter that an update compares
 _PRIME = 65521  # its square, summed over a million ranks, is exact in float64
 _NORM = Decision._fields.index("norm")
-
-
-def align_masters(ranks: Ranks, optimizers: Sequence[Optimizer]) -> None:
-    """DDP gives every rank the weights of rank 0, but knows nothing of the masters behind them."""
-    for keeper in optimizers:
-        if isinstance(keeper, MasterOptimizer):
-            halves = [param for param in parameters(keeper) if param.dtype in HALF and param.requires_grad]
-            kept = ranks.value_of(0, [keeper._master(param) is not None for param in halves])
-            for param, has_master in zip(halves, kept, strict=True):
-                master = laid_out_like(param, full_value(param, keeper), copy=True) if has_master else None
-                if master is not None:
-                    ranks.copy_from(0, master)
-                keeper._set_master(param, master)
 
 
 @torch.no_grad()

@@ -17,11 +17,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
+from surestep.optim.adapters import Adapter
 from surestep.optim.sums import Sums
 from surestep.training.engines.base import Engine
-from surestep.training.engines.replicas import DriftCheck, align_masters, average
+from surestep.training.engines.replicas import DriftCheck, average
 from surestep.training.parameter_index import ParameterIndex
 from surestep.training.window import Totals, Window
 
@@ -32,10 +32,11 @@ class Shared(Engine):
     def window(self) -> Window:
         return SharedWindow(self)
 
-    def align(self, index: ParameterIndex, optimizers: Sequence[Optimizer]) -> None:
+    def align(self, index: ParameterIndex, adapters: Sequence[Adapter]) -> None:
         for param in self.unmanaged(index.optimized):
             self.ranks.copy_from(0, param)
-        align_masters(self.ranks, optimizers)
+        for adapter in adapters:
+            adapter.align_masters(self.ranks)
 
     def unmanaged(self, params: Sequence[Tensor]) -> list[Tensor]:
         """The trainable ones that torch's engine does not know of."""
@@ -44,10 +45,6 @@ class Shared(Engine):
     def leaves(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
         """The tensors at which this rank's own gradients arrive."""
         return params
-
-    def in_graph(self, inputs: Any) -> Any:
-        """The `inputs=` of a backward pass, as autograd knows them."""
-        return inputs
 
     def backward(self, sums: Sums) -> AbstractContextManager[None]:
         """The context for a backward pass. The half gradients of earlier ones are in `sums`."""
@@ -116,11 +113,14 @@ class SharedWindow(Window):
         self._weighty = self._weighty + (weight > 0)
         self._count()
 
+    def average(self) -> None:
+        self._set_aside()
+        average(self._ranks, self._engine.unaveraged(self._index.optimized), self.sums)
+
     def close(self, scale: Tensor, mean: bool) -> Totals:
         assert self._agreed is not None
         divisor, size = self._agreed.to(scale.device), self._ranks.size
-        self._set_aside()
-        average(self._ranks, self._engine.unaveraged(self._index.optimized), self.sums)
+        self.average()
         tallies = torch.stack(
             [self.loss, self.weight, self.overflows, self.weight * self.span, self._weighty]
         )

@@ -6,7 +6,6 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -17,45 +16,29 @@ from surestep.insight.tracing.rerun import Result, rerun
 from surestep.insight.tracing.tensors import bad_in, tensors_in
 from surestep.loss_scale import DynamicLossScale
 from surestep.replay.rewind import Kept
-from surestep.training.engines.fsdp import Sharded
-from surestep.training.micro_batch import loss_and_weight
-
-if TYPE_CHECKING:
-    from surestep.loop import LossFunction
-    from surestep.replay.uneven_batches import Batch, Turn
-    from surestep.stepper import Stepper
-
-__all__ = ["diagnose", "explain"]
+from surestep.replay.uneven_batches import Turn
+from surestep.training.core import Core
+from surestep.training.micro_batch import Batch, LossFunction, loss_and_weight
 
 
-def diagnose(stepper: Stepper, loss_fn: LossFunction[Batch], batch: Batch) -> Finding:
-    """Rerun one micro-batch, and say where and why its loss or a gradient stops being finite.
-
-    `loss_fn(batch)` returns a loss or `(loss, weight)`, as for `Stepper.run`. Nothing is changed. Under DDP
-    a rank may call it alone. Under FSDP2, or if the pass has collectives of its own, all ranks must call it,
-    and they get the same finding.
-    """
-    if not hasattr(stepper, "_index"):
-        raise ValueError(f"stepper: got a {type(stepper).__name__}; give the Stepper that trains the model")
-    if not callable(loss_fn):
-        raise ValueError(f"loss_fn: got a {type(loss_fn).__name__}; give a function from a batch to its loss")
-    sync = FailureSync(stepper._engine.ranks, joined=isinstance(stepper._engine, Sharded))
-    return _examine(stepper, loss_fn, Kept(batch, deep=False), sync)
+def diagnose(core: Core, loss_fn: LossFunction[Batch], batch: Batch) -> Finding:
+    sync = FailureSync(core.engine.ranks, joined=core.engine.shards)
+    return _examine(core, loss_fn, Kept(batch, deep=False), sync)
 
 
-def explain(stepper: Stepper, loss_fn: LossFunction[Batch], held: Sequence[tuple[Kept[Batch], Turn]]) -> str:
+def explain(core: Core, loss_fn: LossFunction[Batch], held: Sequence[tuple[Kept[Batch], Turn]]) -> str:
     """The first finding among the micro-batches of a skipped window, as text for an error's message.
 
     Every rank calls it, with equally many, and gets the same text.
     """
-    sync = FailureSync(stepper._engine.ranks, joined=True)
+    sync = FailureSync(core.engine.ranks, joined=True)
 
     def weightless(batch: Batch) -> tuple[Tensor, float]:
         return loss_and_weight(loss_fn(batch))[0], 0.0
 
     try:
         for number, (kept, turn) in enumerate(held, 1):
-            if finding := _examine(stepper, weightless if turn.filler else loss_fn, kept, sync):
+            if finding := _examine(core, weightless if turn.filler else loss_fn, kept, sync):
                 which = f"micro-batch {number} of {len(held)}" if len(held) > 1 else "its batch"
                 return f"The last window was rerun, and {which} shows why.\n{finding}"
     except Exception as error:
@@ -74,16 +57,12 @@ def _first(sync: FailureSync, text: str) -> str:
         return text
 
 
-def _examine(stepper: Stepper, loss_fn: LossFunction[Batch], kept: Kept[Batch], sync: FailureSync) -> Finding:
+def _examine(core: Core, loss_fn: LossFunction[Batch], kept: Kept[Batch], sync: FailureSync) -> Finding:
     """Every choice rests on what all the ranks in `sync` found, so they make the same passes."""
-    stepper._refuse_reentry()
-    stepper._engine.rest()
-    stepper._refinement.apply()
-    if not stepper._window.micro_batches:
-        stepper._resurvey()
+    core.rest()
 
     def attempt(scale: float, fp32: bool = False) -> Result:
-        own = rerun(stepper, loss_fn, kept, sync, scale, fp32)
+        own = rerun(core, loss_fn, kept, sync, scale, fp32)
         results = sync.ranks.values(own)
         if len(results) == 1:
             return own
@@ -92,9 +71,9 @@ def _examine(stepper: Stepper, loss_fn: LossFunction[Batch], kept: Kept[Batch], 
         _, rank = min(faults, default=(False, 0))
         return results[rank]._replace(rank=rank)
 
-    scale, safe_scale = stepper.loss_scale, None
+    scale, safe_scale = float(core.scaler.scale), None
     result = attempt(scale)
-    floor = (stepper._scaler.rule or DynamicLossScale()).min_scale
+    floor = (core.scaler.rule or DynamicLossScale()).min_scale
     if result.origin and result.origin.depends_on_scale() and (most := int(math.log2(scale / floor))) > 0:
         lowest = attempt(scale / 2**most)
         if lowest.origin:  # the overflow only hid a fault that no scale cures
@@ -105,7 +84,7 @@ def _examine(stepper: Stepper, loss_fn: LossFunction[Batch], kept: Kept[Batch], 
     in_fp32 = _in_fp32(attempt) if result.origin else None
 
     inputs = sync.ranks.values([path for path, tensor in tensors_in(kept.batch()) if bad_in(tensor)])
-    shards = sync.ranks.values([name for param, name in stepper._index.name_of.items() if bad_in(param)])
+    shards = sync.ranks.values([name for param, name in core.index.name_of.items() if bad_in(param)])
     weights = list(dict.fromkeys(chain(*shards)))
     return finding_from(Evidence(result, inputs[result.rank or 0], weights, scale, in_fp32, safe_scale))
 

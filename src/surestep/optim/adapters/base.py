@@ -1,0 +1,151 @@
+"""What the rest of surestep may ask of an optimizer, with the answers for a plain `torch.optim` one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from surestep.common.dtypes import HALF
+from surestep.common.torch_private import mark_stepped
+from surestep.kernels.choice import shapes
+from surestep.kernels.records import Decision
+from surestep.kernels.table import Table
+from surestep.optim.adapters.saved import Saved, load, save
+from surestep.optim.base import Changes, innermost, parameters
+from surestep.optim.gradients import Held, gradients_of, multiply_gradients
+from surestep.optim.interception import own_method
+from surestep.optim.plan import Prepared
+from surestep.parallel import shards
+from surestep.parallel.ranks import Ranks
+
+
+class GradientTables(NamedTuple):
+    """An optimizer's gradients, sorted into tables for the kernels."""
+
+    adapter: Adapter
+    held: Held
+    present: list[bool]  # which parameters have a gradient; the tables' members count only those
+    columns: list[Table]
+    sharded: bool
+    fused: bool = False  # our kernels will unscale, clip and skip, so the host need not read the decision
+    prepared: Prepared | None = None  # the update's own tables, if no other code will run before it
+
+
+def placed(params: list[Tensor]) -> bool:
+    """Cut each sharded gradient as its parameter is cut. Returns whether any parameter is sharded."""
+    if sharded := shards.any_sharded(params):
+        shards.place_gradients(params)
+    return sharded
+
+
+class Adapter:
+    checks_repeats = False  # whether the optimizer itself refuses a parameter that is listed twice
+    copies_on_load = False  # whether its `load_state_dict` copies the tensors that it is given
+    keeps_masters = False
+    partitions: int | None = None  # the number of ranks that its state is divided among, if it is
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+
+    @property
+    def kind(self) -> str:
+        """Its name in a checkpoint. Ours have the names of torch's, so each loads what the other saved."""
+        return type(innermost(self.optimizer)).__name__
+
+    def parameters(self) -> list[Tensor]:
+        return parameters(self.optimizer)
+
+    def owned(self) -> list[Tensor]:
+        """The parameters whose state this rank keeps."""
+        return self.parameters()
+
+    # Updating
+
+    def gather(self, held: Held) -> GradientTables:
+        """Find each gradient, in `held` or else in `.grad`."""
+        params = self.parameters()
+        sharded, found = placed(params), gradients_of(params, held)
+        gradients = [shards.local(gradient) for gradient in found if gradient is not None]
+        columns = [Table(shape, [shape.pick(gradients)]) for shape in shapes(gradients)]
+        return GradientTables(self, held, [each is not None for each in found], columns, sharded)
+
+    def mark_stepped(self) -> None:
+        """Keep schedulers from warning that `step()` was forgotten, when an update is skipped."""
+        mark_stepped(self.optimizer)
+
+    def apply(self, gradients: GradientTables, decision: Tensor) -> None:
+        """Update the weights. Unless `gradients.fused`, the caller has seen that the decision is to apply."""
+        self._true_gradients(gradients.held, Decision.read(decision))
+        self.optimizer.step()
+
+    @torch.no_grad()
+    def _true_gradients(self, held: Held, decision: Decision) -> Held:
+        """Unscale and clip, in `.grad`. The fp32 gradients of half parameters are in what is returned."""
+        held = {key: total.coalesce() if total.is_sparse else total for key, total in held.items()}
+        params = self.parameters()
+        for param in params:
+            if id(param) in held and param.dtype not in HALF:
+                param.grad = held[id(param)]
+        multiply_gradients(params, held, decision.multiplier, decision.limit)
+        return held
+
+    # Masters
+
+    def with_masters(self, changes: Changes) -> Adapter:
+        """An adapter that can train these parameters once they have the dtypes in `changes`."""
+        return self
+
+    def master(self, param: Tensor) -> Tensor | None:
+        """The master in fp32. It is stale wherever the weight has been edited since."""
+        return None
+
+    def set_master(self, param: Tensor, master: Tensor | None) -> None:
+        """Take `master` itself, or as much of it as the layout stores. None drops the master."""
+
+    def full_value(self, param: Tensor) -> Tensor:
+        """What the next update starts from: the master, and the weight where that has been edited."""
+        return param.detach()
+
+    def check_cast(self, changes: Changes, names: Mapping[Tensor, str]) -> None:
+        """Raise if a parameter could not be trained after the cast."""
+
+    def cast(self, changes: Changes) -> None:
+        """Cast those of its parameters that need a master, or have one. The caller casts the others."""
+
+    def align_masters(self, ranks: Ranks) -> None:
+        """Give every rank the masters of rank 0. DDP does that for the weights only."""
+
+    def share_full_values(self, ranks: Ranks, values: Mapping[Tensor, Tensor]) -> None:
+        """Overwrite the `values` of parameters whose master is on another rank."""
+
+    # Saving and restoring
+
+    def save(self) -> Saved:
+        """The state that this rank keeps. Its tensors are the live ones."""
+        return save(self.optimizer, own_method(self.optimizer, "state_dict")())
+
+    def restore(self, saved: Saved, names: Mapping[Tensor, str], recast: Collection[Tensor]) -> None:
+        """Load a state, whose groups are in the optimizer's order. `recast` were saved in another dtype."""
+        load(self.optimizer, saved.as_torch_stores_it(names), keep_dtypes=set(self.parameters()) - {*recast})
+
+    def snapshot(self) -> Callable[[], None]:
+        """Returns a function that undoes a `restore`. Loading writes to no tensor, so none is copied."""
+        optimizer = self.optimizer
+        state, groups = {**optimizer.state}, optimizer.param_groups
+        options = [{**group} for group in groups]
+
+        def undo() -> None:
+            optimizer.state, optimizer.param_groups = defaultdict(dict, state), groups
+            copy_options(options, optimizer)
+
+        return undo
+
+
+def copy_options(groups: list[dict[str, Any]], optimizer: Optimizer) -> None:
+    for source, target in zip(groups, optimizer.param_groups, strict=True):
+        target.update({key: value for key, value in source.items() if key not in ("params", "param_names")})

@@ -1,0 +1,57 @@
+"""Our own optimizers, whose kernels unscale, clip and skip as part of the update."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from torch import Tensor
+
+from surestep.common.torch_private import step_is_hooked
+from surestep.optim.adapters.base import GradientTables, placed
+from surestep.optim.adapters.masters import MasterAdapter, masters_put_in, masters_taken_out
+from surestep.optim.adapters.saved import Saved, load, save
+from surestep.optim.base import Changes, StepRequest
+from surestep.optim.fused import Fused
+from surestep.optim.gradients import Held
+from surestep.optim.interception import own_method
+from surestep.optim.storage import OPTIONS
+
+
+class FusedAdapter(MasterAdapter):
+    checks_repeats = True
+    optimizer: Fused
+
+    def gather(self, held: Held) -> GradientTables:
+        """This makes the state that is missing, and refuses what cannot be updated, before anything moves."""
+        if not self.takes_requests():
+            return super().gather(held)
+        sharded, prepared = placed(self.parameters()), self.optimizer._prepare(held)
+        columns = [table.first_column() for table, _ in prepared.tables]
+        reusable = None if step_is_hooked(self.optimizer) else prepared
+        return GradientTables(self, held, prepared.present, columns, sharded, True, reusable)
+
+    def apply(self, gradients: GradientTables, decision: Tensor) -> None:
+        if gradients.prepared is not None:
+            self.optimizer._apply(gradients.prepared, decision)
+        elif gradients.fused:
+            self.optimizer.step(_request=StepRequest(decision, gradients.held))
+        else:
+            super().apply(gradients, decision)
+
+    def check_cast(self, changes: Changes, names: Mapping[Tensor, str]) -> None:
+        for param in self.parameters():
+            if param in changes and param.requires_grad:
+                self.optimizer._check_dtype(names[param], param, changes[param])
+
+    def save(self) -> Saved:
+        """Lean moments stay as they are stored, unless other code has replaced `state_dict`."""
+        state_dict = own_method(self.optimizer, "state_dict")
+        plain = getattr(state_dict, "__func__", None) is Fused.state_dict
+        packed = self.optimizer._state_dict(decode=False) if plain else state_dict()
+        return masters_taken_out(save(self.optimizer, packed, OPTIONS))
+
+    def restore(self, saved: Saved, names: Mapping[Tensor, str], recast: Collection[Tensor]) -> None:
+        # From these options the optimizer reads how the state was stored. It keeps its own layout.
+        stored = [{**each.options, **dict.fromkeys(OPTIONS, "fp32"), **each.storage} for each in saved.groups]
+        groups = [each._replace(options=options) for each, options in zip(saved.groups, stored, strict=True)]
+        load(self.optimizer, masters_put_in(saved._replace(groups=groups), recast, can_split=True))

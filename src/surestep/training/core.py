@@ -1,0 +1,280 @@
+"""The core of a stepper: its parts, and the order in which a backward pass and an update use them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surestep.common.torch_private import eager
+from surestep.common.transfer import refuse_capture
+from surestep.kernels.records import Clip, Decision
+from surestep.loss_scale import LossScale, Scaler
+from surestep.optim.adapters import Adapter
+from surestep.optim.precision import cast_with, fp32_weights, precision_named
+from surestep.report import Report
+from surestep.training.engines import engine_for
+from surestep.training.hooks import GradientHooks
+from surestep.training.micro_batch import check_loss, checked_weight
+from surestep.training.parameter_index import ParameterIndex
+from surestep.training.penalty import scaled_grad
+from surestep.training.pending_masters import PendingMasters
+from surestep.training.progress import Progress
+from surestep.training.running_stats import RunningStats
+from surestep.training.schedule import Schedule
+from surestep.training.watchers import Update, Watchers
+from surestep.update import stages
+
+# The core whose model a diagnosis is running, if one is.
+_diagnosed: ContextVar[Core | None] = ContextVar("diagnosed", default=None)
+
+
+class Core:
+    """`Stepper` is the public face of this. The loop, checkpoints and the diagnosis work on it directly."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        adapters: list[Adapter],
+        *,
+        precision: str | None,
+        keep_fp32: Sequence[str],
+        accumulate: int,
+        mean: bool,
+        clip: Clip,
+        scheduler: Any,
+        loss_scale: LossScale,
+        max_skips: int,
+    ) -> None:
+        self.model, self.accumulate, self.mean, self.clip = model, accumulate, mean, clip
+        self.engine = engine_for(model, adapters)
+        self.precision = precision_named(precision)
+        self.progress = Progress(Schedule(scheduler, [each.optimizer for each in adapters]), max_skips)
+        self.index = ParameterIndex(model, adapters)
+        self.engine.admit(self.index)
+        self.scaler = Scaler(loss_scale, self.uses_fp16)
+        # Last, so that a refused argument leaves the model as it was.
+        self.adapters = cast_with(model, adapters, precision, keep_fp32)
+        self.engine.align(self.index, self.adapters)
+
+        self.window = self.engine.window()
+        self.stats = RunningStats()
+        self.hooks = GradientHooks()
+        self.watchers = Watchers()
+        self.pending_masters = PendingMasters()
+        self._busy = False
+        self._rebuild_index()
+        weakref.finalize(self, self.window.warn_if_open)
+
+    @property
+    def uses_fp16(self) -> bool:
+        return self.engine.uses_fp16 or self.precision.uses_fp16(self.index.everything)
+
+    @property
+    def window_is_full(self) -> bool:
+        return self.window.micro_batches >= self.accumulate
+
+    # A micro-batch
+
+    @contextmanager
+    def forward(self, last: bool = False) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._before_forward():
+                self._enter_forward(stack, last or self.window.micro_batches + 1 >= self.accumulate)
+            yield
+
+    def _enter_forward(self, stack: ExitStack, last: bool) -> None:
+        if torch.is_grad_enabled():
+            stack.callback(self._after_forward)
+            for context in self.engine.forward(last):
+                stack.enter_context(context)
+        for kind in self.index.device_types if self.precision.autocast else ():
+            stack.enter_context(torch.autocast(kind, self.precision.autocast))
+
+    @eager
+    def _before_forward(self) -> bool:
+        """Returns False in a diagnosis, which sets up its own forward pass."""
+        if _diagnosed.get() is self:
+            return False
+        self.pending_masters.finish()
+        if not self.window.micro_batches:
+            self.reindex()
+        if torch.is_grad_enabled():
+            self.stats.before_forward()
+        return True
+
+    @eager
+    def _after_forward(self) -> None:
+        self.stats.after_pass()
+
+    @eager
+    def backward(self, loss: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
+        self.refuse_reentry()
+        check_loss(loss)
+        if unknown := options.keys() - {"inputs", "retain_graph", "create_graph"}:
+            raise ValueError(f"{min(unknown)}=: not an option of backward; it takes inputs and retain_graph")
+        window = self.window
+        if not window.micro_batches:
+            self.reindex()
+        weight = checked_weight(weight, self.index)
+        with self.working():
+            self.stats.before_backward()
+            if window.micro_batches:
+                window.verify(self.index)
+            else:
+                window.open(self.index, self.accumulate)
+            try:
+                window.add(loss, weight, self.scaler.scale, options)
+            finally:
+                self.stats.after_pass()  # activation checkpointing runs the layers again
+
+    @eager
+    def grad(
+        self, outputs: Tensor | Sequence[Tensor], inputs: Any, options: dict[str, Any]
+    ) -> tuple[Any, ...]:
+        with self.without_autocast():
+            gradients, overflow = scaled_grad(outputs, inputs, self.scaler.scale, options)
+        self.window.note_overflow(overflow)
+        return gradients
+
+    # The end of a window
+
+    @eager
+    def update(self, replays: int = 0, replay: Callable[[Report], bool] | None = None) -> Report | None:
+        """End the window. A skip that the caller wants to `replay` counts for nothing, and has no report."""
+        with self.working():
+            self.progress.check()
+            self._catch_up()
+            self.pending_masters.finish()
+            update = self.judge(replays)
+            if replay and replay(update.report):
+                self._close(update.decision)
+                return None
+            self.commit(update)
+        self.progress.record(update.report, update.deferred)
+        return update.report
+
+    def judge(self, replays: int) -> Update:
+        """Close the window, measure its gradients, and decide whether to apply them. No weight moves."""
+        self.window.verify(self.index)
+        scale = self.scaler.scale
+        totals = self.window.close(scale, self.mean)
+
+        def decide(factor: float | Tensor) -> stages.Verdict:
+            return stages.judge(self.adapters, self.window.sums.held, factor, self.clip, totals.veto)
+
+        verdict = decide(totals.factor)
+        if self.hooks and not Decision.read(verdict.decision).reason:
+            self.hooks.run(self.index, self.window.sums, float(totals.factor))
+            verdict = decide(1.0)
+        report = self.progress.report(totals, verdict, scale, self.index.names, replays)
+        return Update(report, self.index, *verdict, scale, totals.weight)
+
+    def commit(self, update: Update) -> None:
+        """Apply the update, or skip it, as was decided."""
+        self.watchers.tell(update)
+        stages.apply(update.gradients, update.decision, update.deferred)
+        self._close(update.decision)
+
+    def _close(self, decision: Tensor) -> None:
+        self.scaler.follow(decision[0])
+        self.stats.close(decision)
+        self.window.decided(decision)
+        self.window.clear()
+
+    def discard(self) -> None:
+        self.refuse_reentry()
+        self.window.clear()
+        self.stats.close()
+
+    # Between passes
+
+    def rest(self) -> None:
+        """Bring every part up to date, for code that is about to read or replace them from outside."""
+        self.refuse_reentry()
+        self.progress.settle()
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        self.engine.rest()
+        self.reindex()
+        self.pending_masters.apply()
+
+    def fp32_weights(self) -> dict[str, Any]:
+        """Unlike `rest`, this does not wait for a GPU, and works in a hook or on a model that was rebuilt."""
+        self.engine.rest()
+        self.pending_masters.apply()
+        return fp32_weights(self.model, self.adapters, self.engine.ranks)
+
+    def reindex(self) -> None:
+        """Catch up with a model that has moved, or gained or lost parameters."""
+        if self.engine.at_rest() and not self.index.is_current(self.adapters):
+            self._rebuild_index()
+
+    @torch.inference_mode(False)  # an evaluation may come first, and what is made here is written later
+    def _rebuild_index(self) -> None:
+        index = ParameterIndex(self.model, self.adapters, self.index)
+        unscaled = self.scaler.automatic and not self.scaler.rule
+        if unscaled and any(param.dtype == torch.float16 for param in index.everything):
+            raise RuntimeError(
+                "the model became fp16 after its stepper chose not to scale the loss; cast it first"
+            )
+        self.engine.admit(index)
+        self.index = index
+        self.adapters = [adapter.with_masters({}) for adapter in self.adapters]
+        self.scaler.move(index.home)
+        self.stats.watch(self.model)
+
+    # Guards
+
+    def refuse_reentry(self) -> None:
+        if _diagnosed.get() is not None:  # of any stepper: no sandbox can take a GAN's other update back
+            raise RuntimeError(
+                "loss_fn: it steps a stepper, but a diagnosis changes nothing; only return the loss"
+            )
+        if self._busy:
+            raise RuntimeError(
+                "the stepper was called from inside one of its own hooks; call it from the loop"
+            )
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """For the time of a backward pass or an update. If that fails, the window is dropped."""
+        self.refuse_reentry()
+        refuse_capture()
+        self._busy = True
+        try:
+            with self.without_autocast():
+                yield
+        except BaseException:
+            self._busy = False
+            self.discard()
+            self.engine.recover()
+            raise
+        finally:
+            self._busy = False
+
+    @contextmanager
+    def in_diagnosis(self, scale: float) -> Iterator[None]:
+        """A loss function may call `forward` and `grad`, at this loss scale, and they leave no trace."""
+        before = self.scaler.scale, self.window.overflow
+        self.scaler.scale = self.scaler.scale.new_tensor(scale)
+        token = _diagnosed.set(self)
+        try:
+            yield
+        finally:
+            _diagnosed.reset(token)
+            self.scaler.scale, self.window.overflow = before
+
+    def without_autocast(self) -> ExitStack:
+        """An enclosing region would change the dtypes of a backward pass, or of Muon's products."""
+        stack = ExitStack()
+        for kind in self.index.device_types:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        return stack
