@@ -95,7 +95,8 @@ def test_state_dict_hooks_are_found_in_the_order_that_they_run():
 
 
 def watched(optimizer):
-    return torch_private.step_is_watched(optimizer, MasterOptimizer.step)
+    replaced = torch_private.step_is_replaced(optimizer, MasterOptimizer.step)
+    return replaced or torch_private.step_is_hooked(optimizer)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Adam", "SGD"])

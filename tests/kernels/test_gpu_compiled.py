@@ -15,7 +15,9 @@ import surestep
 from surestep.errors import log_once
 from surestep.kernels import choice
 from surestep.kernels.records import Clip
+from surestep.optim.adapters import adapt
 from surestep.optim.sums import Sums
+from surestep.update import stages
 from tests.support.layouts import LEAN, options
 from tests.support.tensors import DTYPES
 
@@ -53,17 +55,15 @@ def launches():
             for factor in 1.0, number:
                 sums.add([param], factor)
             for make, held in product(OPTIMIZERS, ({}, sums.held)):
-                sources = surestep.update.stages.gather([make([param])], held)
-                surestep.update.stages.apply(sources, number.repeat(4), deferred=True)
+                sources = [adapt(make([param])).gather(held)]
+                stages.apply(sources, number.repeat(4), deferred=True)
             for norm, bound in product((1.0, 2.0, torch.inf), (1.0, torch.inf)):
-                surestep.update.stages.measure(
-                    surestep.update.stages.gather([surestep.SGD([param])], {}), number, Clip(1, norm, bound)
-                )
+                stages.measure([adapt(surestep.SGD([param])).gather({})], number, Clip(1, norm, bound))
         param = torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
         param.grad = torch.ones_like(param)
         for make, layout in product(OPTIMIZERS[1:3], LEAN):
-            sources = surestep.update.stages.gather([make([param], **options(layout))], {})
-            surestep.update.stages.apply(sources, number.repeat(4), deferred=True)
+            sources = [adapt(make([param], **options(layout))).gather({})]
+            stages.apply(sources, number.repeat(4), deferred=True)
         for norm, (factor, veto) in product((1.0, 2.0, 3.0, torch.inf), ((1.0, 0), (number, number.long()))):
             kernels.decide([], factor, veto, Clip(1.0, norm))
         for dtype in *DTYPES, torch.float64, torch.int64:
