@@ -1,6 +1,6 @@
 """Everything between the loss and the new weights in PyTorch training."""
 
-from surestep import groups
+from surestep import groups, moved  # noqa: F401
 from surestep.config import build
 from surestep.errors import CheckpointError, DivergenceError
 from surestep.functions import diagnose, load, save

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import surestep
 from surestep import diagnose
+from surestep.stepper import core_of
 from tests.support.steppers import INF, NAN, PRECISIONS, as_input, descend
 
 FP16 = ["fp16-mixed", "fp16-weights", "fp16-true"]
@@ -343,7 +344,7 @@ def test_a_gradient_penalty_is_traced_through_the_steppers_grad():
 
     finding = diagnose(stepper, loss_fn, torch.randn(3, 4, requires_grad=True))
     assert where(finding) == ("undefined", "backward", None, "SqrtBackward0")
-    assert stepper._window.overflow is None
+    assert core_of(stepper).window.overflow is None
 
 
 STEPS = [torch.tanh, masked_diagonal, lambda x: x.clone().relu_(), lambda x: F.dropout(x, 0.5), torch.neg]
