@@ -8,7 +8,6 @@ import signal
 import sys
 import zipfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ from torch.utils.serialization import config
 import surestep
 from surestep import CheckpointError
 from surestep.checkpoint.atomic import replacing
+from tests.support import fake_gpu
 from tests.support.processes import python
 from tests.support.tensors import assert_same
 
@@ -349,19 +349,9 @@ def test_saving_copies_no_large_tensor(path):
 
 
 @pytest.mark.parametrize("started", [True, False])
-def test_the_accelerators_generators_are_saved_once_it_has_started(started, path, monkeypatch):
-    """With a stand-in for `torch.cuda`, whose generators are two of the CPU's."""
-    generators = [torch.Generator().manual_seed(seed) for seed in (1, 2)]
-    module = SimpleNamespace(
-        device_count=lambda: 2,
-        is_initialized=lambda: started,
-        get_rng_state=lambda device: generators[device.index].get_state(),
-        set_rng_state=lambda state, device: generators[device.index].set_state(state),
-    )
+def test_the_accelerators_generators_are_saved_once_it_has_started(started, path):
     _, stepper = build()
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
-        patch.setattr(torch, "get_device_module", lambda _: module)
+    with fake_gpu.generators(started) as generators:
         surestep.save(path, stepper, "good")
         first = [torch.rand(1, generator=each) for each in generators]
         surestep.load(path, stepper)

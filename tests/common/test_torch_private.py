@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 import surestep
 from surestep.common import torch_private
 from surestep.optim.base import MasterOptimizer
+from tests.support.optimizers import every_optimizer
 from tests.support.ranks import mine, on, wrap
 from tests.support.steppers import Point
 from tests.support.tensors import parameter
@@ -99,9 +100,9 @@ def watched(optimizer):
     return replaced or torch_private.step_is_hooked(optimizer)
 
 
-@pytest.mark.parametrize("name", ["AdamW", "Adam", "SGD"])
-def test_a_plain_step_is_not_watched_even_under_a_scheduler(name):
-    optimizer = getattr(surestep, name)([parameter()])
+@every_optimizer
+def test_a_plain_step_is_not_watched_even_under_a_scheduler(kind):
+    optimizer = kind.ours([parameter()])
     assert not watched(optimizer)
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     assert not watched(optimizer)

@@ -13,6 +13,8 @@ from surestep.kernels.choice import backend_for
 from surestep.kernels.records import WEIGHT, Decision, Reason
 from surestep.kernels.table import CHUNK, Shape, Table
 from surestep.optim.sums import Sums
+from tests.support import fake_gpu
+from tests.support.optimizers import ADAM, SGD, every_optimizer_and
 from tests.support.tensors import DTYPES, assert_same, short
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short)
@@ -21,14 +23,11 @@ on_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 # Lengths and offsets: both paths of every kernel, a tail in each quarter of a block, and nothing at all.
 VIEWS = [(CHUNK + 1024 + 5, 0), (1, 0), (0, 0), (2048, 1), (777, 0), (1024, 0), (300, 3)]
 
-# Adam's decay is a power of two: where it cancels the gradient, a rounding would set the sign of the step.
-OPTIMIZERS = {
-    "AdamW": partial(surestep.AdamW, lr=0.01),
-    "Adam": partial(surestep.Adam, lr=0.01, weight_decay=0.125, amsgrad=True, maximize=True),
-    "SGD": partial(surestep.SGD, lr=0.01, weight_decay=0.1),
-    "momentum": partial(surestep.SGD, lr=0.01, momentum=0.9, dampening=0.5),
-    "Nesterov": partial(surestep.SGD, lr=0.01, momentum=0.9, nesterov=True),
-}
+every_rule = every_optimizer_and(
+    ADAM.variant(weight_decay=0.125, maximize=True),
+    SGD.variant(weight_decay=0.1),
+    SGD.variant(momentum=0.9, nesterov=True),
+)
 
 
 def drawn(size, offset, dtype, device):
@@ -56,10 +55,10 @@ def assert_alike(actual, expected):
     torch.testing.assert_close(actual, expected, check_device=False, equal_nan=True)
 
 
-def trained(make, device, dtypes, **clip):
+def trained(kind, device, dtypes, **clip):
     """Four updates, with a skip, a missing gradient and a weight that is overwritten."""
     params = [nn.Parameter(drawn(*view, dtypes[at % len(dtypes)], device)) for at, view in enumerate(VIEWS)]
-    optimizer = make([{"params": params[:3]}, {"params": params[3:], "lr": 0.003}])
+    optimizer = kind.make([{"params": params[:3]}, {"params": params[3:], "lr": 0.003}], lr=0.01)
     outcomes = []
     for step in range(4):
         for param, (size, offset) in zip(params, VIEWS, strict=True):
@@ -76,22 +75,22 @@ def trained(make, device, dtypes, **clip):
 
 
 @every_dtype
-@pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
-def test_weights_masters_and_moments_are_the_cpus(gpu, monkeypatch, make, dtype):
-    assert_alike(*on_both(monkeypatch, gpu, lambda device: trained(make, device, [dtype])))
+@every_rule
+def test_weights_masters_and_moments_are_the_cpus(gpu, monkeypatch, kind, dtype):
+    assert_alike(*on_both(monkeypatch, gpu, lambda device: trained(kind, device, [dtype])))
 
 
-@pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
-def test_without_clipping_the_bits_are_those_of_the_cpu_kernels(gpu, monkeypatch, make):
+@every_rule
+def test_without_clipping_the_bits_are_those_of_the_cpu_kernels(gpu, monkeypatch, kind):
     pytest.importorskip("numba")
-    ours, theirs = on_both(monkeypatch, gpu, lambda device: trained(make, device, DTYPES)[:2], "cpu")
+    ours, theirs = on_both(monkeypatch, gpu, lambda device: trained(kind, device, DTYPES)[:2], "cpu")
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize("clip_value", [None, 0.1])
 @pytest.mark.parametrize("norm_type", [1, 2, 3, math.inf])
 def test_mixed_dtypes_are_clipped_as_on_the_cpu(gpu, monkeypatch, norm_type, clip_value):
-    train = partial(trained, surestep.SGD, dtypes=DTYPES, norm_type=norm_type, clip_value=clip_value)
+    train = partial(trained, SGD.variant(), dtypes=DTYPES, norm_type=norm_type, clip_value=clip_value)
     assert_alike(*on_both(monkeypatch, gpu, partial(train, clip_norm=0.05)))
 
 
@@ -234,15 +233,13 @@ def test_state_that_is_freed_is_checked_again_even_at_the_same_address(gpu):
         optimizer.step()
 
 
-def test_a_capture_is_refused_before_anything_moves(gpu, monkeypatch):
+def test_a_capture_is_refused_before_anything_moves(gpu):
     model = nn.Linear(2, 1, device=gpu)
     optimizer = surestep.AdamW(model.parameters())
     stepper = surestep.Stepper(model, optimizer)
     model(torch.ones(2, device=gpu)).backward()
     loss = model(torch.ones(2, device=gpu))
-    with monkeypatch.context() as capturing:
-        capturing.setattr(torch.cuda, "is_initialized", lambda: True)
-        capturing.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with fake_gpu.capturing():
         for step in (
             optimizer.step,
             partial(surestep.guarded_step, optimizer),

@@ -4,8 +4,6 @@ import logging
 import re
 import subprocess
 import sys
-from collections import deque
-from functools import partial
 from itertools import product
 
 import pytest
@@ -18,7 +16,9 @@ from surestep.kernels.records import Clip
 from surestep.optim.adapters import adapt
 from surestep.optim.sums import Sums
 from surestep.update import stages
+from tests.support import fake_gpu
 from tests.support.layouts import LEAN, options
+from tests.support.optimizers import ADAM, OPTIMIZERS, SGD
 from tests.support.tensors import DTYPES
 
 triton = pytest.importorskip("triton")
@@ -26,49 +26,34 @@ from surestep.kernels import gpu  # noqa: E402
 
 compiling = pytest.mark.skipif(gpu.INTERPRETED, reason="TRITON_INTERPRET is set")
 
-OPTIMIZERS = (
-    surestep.SGD,
-    partial(surestep.SGD, momentum=0.9),
-    surestep.AdamW,
-    partial(surestep.Adam, amsgrad=True),
-)
-
 
 @pytest.fixture(scope="module")
 def launches():
     """Each kernel with the arguments that the back end gives it, over every layout and norm."""
-    found, kernels = {}, gpu.GPU("cpu")
-
-    def launch(kernel, device, programs, *arguments):
-        kinds = (getattr(argument, "dtype", type(argument)) for argument in arguments)
-        found[(kernel, *kinds)] = arguments
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gpu.Kernel, "launch", launch)
-        patch.setattr(gpu, "INTERPRETED", True)  # a CPU tensor stands for one on the device
-        patch.setattr(choice, "_load", lambda *_: kernels)
-        patch.setattr(choice, "_recent", deque())
+    with fake_gpu.recording_launches("cpu") as launched:
+        kernels = choice.backend_for(torch.device("cpu"))
         number = torch.ones((), dtype=torch.float64)
         for dtype in DTYPES:
             param, sums = torch.nn.Parameter(torch.ones(3, dtype=dtype)), Sums()
             param.grad = torch.ones_like(param)
             for factor in 1.0, number:
                 sums.add([param], factor)
-            for make, held in product(OPTIMIZERS, ({}, sums.held)):
-                sources = [adapt(make([param])).gather(held)]
+            for kind, held in product([*OPTIMIZERS, SGD.variant()], ({}, sums.held)):
+                sources = [adapt(kind.make([param])).gather(held)]
                 stages.apply(sources, number.repeat(4), deferred=True)
             for norm, bound in product((1.0, 2.0, torch.inf), (1.0, torch.inf)):
                 stages.measure([adapt(surestep.SGD([param])).gather({})], number, Clip(1, norm, bound))
         param = torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
         param.grad = torch.ones_like(param)
-        for make, layout in product(OPTIMIZERS[1:3], LEAN):
-            sources = [adapt(make([param], **options(layout))).gather({})]
+        for kind, layout in product([kind for kind in OPTIMIZERS if kind is not ADAM], LEAN):
+            sources = [adapt(kind.make([param], **options(layout))).gather({})]
             stages.apply(sources, number.repeat(4), deferred=True)
         for norm, (factor, veto) in product((1.0, 2.0, 3.0, torch.inf), ((1.0, 0), (number, number.long()))):
             kernels.decide([], factor, veto, Clip(1.0, norm))
         for dtype in *DTYPES, torch.float64, torch.int64:
             kernels.restore([torch.ones(3, dtype=dtype)], [torch.ones(3, dtype=dtype)], number.repeat(4))
-    return [(kernel, arguments) for (kernel, *_), arguments in found.items()]
+    by_types = {(kernel, *(getattr(a, "dtype", type(a)) for a in given)): given for kernel, given in launched}
+    return [(kernel, arguments) for (kernel, *_), arguments in by_types.items()]
 
 
 def accesses(name):

@@ -21,13 +21,10 @@ from tests.support.layouts import (
     stepped,
     with_masters,
 )
+from tests.support.optimizers import SGD, every_optimizer_and
 from tests.support.tensors import assert_same, full_values, give_gradients, snapshot, twins
 
-OPTIMIZERS = {
-    "AdamW": ("AdamW", {"lr": 0.01}),
-    "amsgrad": ("Adam", {"lr": 0.01, "weight_decay": 0.1, "amsgrad": True}),
-    "Nesterov": ("SGD", {"lr": 0.01, "momentum": 0.9, "nesterov": True}),
-}
+every_rule = every_optimizer_and(SGD.variant(momentum=0.9, nesterov=True))
 
 
 def zeros(*shape, dtype=BF16):
@@ -63,10 +60,10 @@ def test_split_and_whole_masters_agree_after_an_update_of_every_mantissa(backend
     assert torch.equal(bits_of(split["master"]), bits_of(whole["master"]))
 
 
-@pytest.mark.parametrize(("kind", "arguments"), OPTIMIZERS.values(), ids=OPTIMIZERS)
-def test_split_state_is_that_of_fp32_bit_for_bit(backend, kind, arguments):
+@every_rule
+def test_split_state_is_that_of_fp32_bit_for_bit(backend, kind):
     start, gradients = torch.randn(2500).to(BF16), torch.randn(4, 2500)
-    make = partial(getattr(surestep, kind), **arguments)
+    make = partial(kind.make, lr=0.01)
     assert_same(
         *(stepped(make([nn.Parameter(start.clone())], master=m), *gradients) for m in ("split", "fp32"))
     )
@@ -268,13 +265,13 @@ def test_a_small_variance_beside_a_large_one_never_blows_up_the_step(backend, ra
 
 
 @every([*LEAN, ("fp32", "int8"), ("split", "bf16"), ("none", "fp32")])
-@pytest.mark.parametrize(("kind", "arguments"), OPTIMIZERS.values(), ids=OPTIMIZERS)
-def test_a_layout_moves_the_weights_as_stock_torch_does(backend, layout, kind, arguments):
+@every_rule
+def test_a_layout_moves_the_weights_as_stock_torch_does(backend, layout, kind):
     params, others = twins(BF16, [(40, 30), (3,), (), (0, 2)])
     for param in *params, *others:
         param.detach().zero_()
-    ours = getattr(surestep, kind)(params, **arguments, **options(layout))
-    theirs = getattr(torch.optim, kind)(others, **arguments)
+    ours = kind.make(params, lr=0.01, **options(layout))
+    theirs = kind.make_stock(others, lr=0.01)
     for _ in range(5):
         give_gradients(params, others)
         ours.step()

@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import surestep
+from tests.support.optimizers import SGD, every_optimizer_and
 from tests.support.tensors import DTYPES, short
 
 
@@ -25,13 +26,13 @@ class Launches(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=short)
-@pytest.mark.parametrize("kind", [surestep.AdamW, surestep.SGD])
+@every_optimizer_and(SGD.variant())
 def test_the_operations_do_not_grow_with_the_number_of_tensors(kind, dtype):
     def launches(tensors):
         params = [nn.Parameter(torch.randn(3, 5, dtype=dtype)) for _ in range(tensors)]
         for param in params:
             param.grad = torch.randn_like(param)
-        (optimizer := kind(params)).step()
+        (optimizer := kind.make(params)).step()
         with Launches() as seen:
             assert surestep.guarded_step(optimizer, clip_norm=1.0, loss_scale=8).applied
         return seen.count

@@ -21,30 +21,27 @@ from tests.support.layouts import (
     stepped,
     with_masters,
 )
+from tests.support.optimizers import ADAMW, SGD, every_optimizer_and
 from tests.support.ranks import assert_agreed, mine, on, weights, wrap
 from tests.support.steppers import batches, flat, mlp, mse
 from tests.support.tensors import assert_same
 
-KINDS = {
-    "AdamW": partial(surestep.AdamW, lr=0.01, amsgrad=True),
-    "momentum": partial(surestep.SGD, lr=0.01, momentum=0.9),
-    "SGD": partial(surestep.SGD, lr=0.01),
-}
-every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+AMSGRAD = ADAMW.variant(amsgrad=True)
+every_kind = every_optimizer_and(SGD.variant())  # which keeps no moment
 
 TIES = from_bits([0x3F808000, 0x3F818000, 0xBF808000, 0xBF818000, 0x3F801234])
 
 
-def trained(layout, kind=KINDS["AdamW"], memory_format=torch.contiguous_format):
+def trained(layout, kind=AMSGRAD, memory_format=torch.contiguous_format):
     param = nn.Parameter(torch.randn(5, 7, 3, 3).to(BF16, memory_format=memory_format))
-    optimizer = kind([param], **options(layout))
+    optimizer = kind.make([param], lr=0.01, **options(layout))
     stepped(optimizer, *(torch.randn(2, *param.shape) * (3 * torch.randn(param.shape)).exp()))
     return param, optimizer
 
 
-def stepper_for(layout, model=None, kind=KINDS["AdamW"], precision="bf16-true", **arguments):
+def stepper_for(layout, model=None, make=AMSGRAD.make, precision="bf16-true", **arguments):
     model = mlp() if model is None else model
-    optimizer = kind(model.parameters(), **(options(layout) if layout else {}))
+    optimizer = make(model.parameters(), lr=0.01, **(options(layout) if layout else {}))
     return model, surestep.Stepper(model, optimizer, precision=precision, **arguments)
 
 
@@ -74,7 +71,7 @@ def test_a_state_dict_is_fp32_and_loads_back_exactly(backend, layout, kind):
     assert tensors.keys() <= {"step", "master", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}
 
     twin = nn.Parameter(torch.zeros_like(param))
-    loaded = kind([twin], **options(layout))
+    loaded = kind.make([twin], lr=0.01, **options(layout))
     loaded.load_state_dict(tree_map_only(torch.Tensor, torch.Tensor.contiguous, saved))
     twin.detach().copy_(param)  # after the state, which must not have needed it
     if "seed" in saved["state"][0] or "exp_avg" in tensors:  # else SGD has no use for its count
@@ -161,11 +158,11 @@ def test_each_group_has_its_own_layout(backend):
 @every_kind
 def test_resume_is_exact(backend, layout, kind, tmp_path):
     data = batches(7)
-    model, stepper = stepper_for(layout, kind=kind, accumulate=2)
+    model, stepper = stepper_for(layout, make=kind.make, accumulate=2)
     feed(model, stepper, data[:3])
     surestep.save(tmp_path / "run.pt", stepper)
     # In another order, so that the seeds must come from the file.
-    twin, resumed = stepper_for(layout, kind=lambda p, **o: kind(list(p)[::-1], **o), accumulate=2)
+    twin, resumed = stepper_for(layout, make=lambda p, **o: kind.make(list(p)[::-1], **o), accumulate=2)
     surestep.load(tmp_path / "run.pt", resumed)
     for pair in (model, stepper), (twin, resumed):
         feed(*pair, data[3:])
@@ -179,7 +176,7 @@ def test_a_checkpoint_of_one_layout_loads_into_another_and_into_stock_torch(sour
     model, stepper = stepper_for(source)
     feed(model, stepper, batches(3))
     surestep.save(tmp_path / "run.pt", stepper)
-    twin, resumed = stepper_for(target, kind=KINDS["AdamW"] if target else torch.optim.AdamW)
+    twin, resumed = stepper_for(target, make=AMSGRAD.make if target else torch.optim.AdamW)
     surestep.load(tmp_path / "run.pt", resumed)
     expected = model.state_dict() if "none" in target else stepper.fp32_weights()
     assert_same(resumed.fp32_weights(), {name: value.float() for name, value in expected.items()})
@@ -283,7 +280,9 @@ def test_scales_that_do_not_fit_never_reach_a_kernel(backend):
 def test_replicas_stay_identical_whatever_their_generators_hold(layout):
     torch.manual_seed(mine(1, 2))  # so the ranks also start from different weights and masters
     model = mlp()
-    optimizer = surestep.cast(model, KINDS["AdamW"](model.parameters(), **options(layout)), "bf16-true")
+    optimizer = surestep.cast(
+        model, AMSGRAD.make(model.parameters(), lr=0.01, **options(layout)), "bf16-true"
+    )
     model = wrap(model)
     stepper = surestep.Stepper(model, optimizer, precision="bf16-true")
     feed(model, stepper, batches(5))

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import surestep
+from tests.support.optimizers import ADAM, ADAMW, OPTIMIZERS, SGD, every_optimizer, every_optimizer_and
 from tests.support.tensors import (
     DTYPES,
     HALF,
@@ -26,42 +27,42 @@ from tests.support.tensors import (
     twins_of,
 )
 
-NAMES = ["AdamW", "Adam", "SGD"]
-STATEFUL = {"AdamW": {}, "Adam": {"weight_decay": 0.1}, "SGD": {"momentum": 0.9, "dampening": 0.3}}
 VARIANTS = [
-    ("AdamW", {}),
-    ("AdamW", {"weight_decay": 0.3, "betas": (0.5, 0.8), "eps": 0.1}),
-    ("AdamW", {"amsgrad": True, "betas": (0.9, 0.5)}),
-    ("AdamW", {"maximize": True, "weight_decay": 0.3}),
-    ("Adam", {}),
-    ("Adam", {"weight_decay": 0.3, "betas": (0.0, 0.0), "eps": 0.01}),
-    ("Adam", {"weight_decay": 0.3, "decoupled_weight_decay": True}),
-    ("Adam", {"amsgrad": True, "maximize": True, "weight_decay": 0.3, "betas": (0.9, 0.5)}),
-    ("SGD", {}),
-    ("SGD", {"weight_decay": 0.3, "maximize": True}),
-    ("SGD", {"dampening": 0.5}),
-    ("SGD", {"momentum": 0.9}),
-    ("SGD", {"momentum": 0.9, "dampening": 0.5, "weight_decay": 0.3}),
-    ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.3, "maximize": True}),
+    ADAMW.variant(weight_decay=0.3, betas=(0.5, 0.8), eps=0.1),
+    ADAMW.variant(amsgrad=True, betas=(0.9, 0.5)),
+    ADAMW.variant(maximize=True, weight_decay=0.3),
+    ADAM.variant(),
+    ADAM.variant(weight_decay=0.3, betas=(0.0, 0.0), eps=0.01),
+    ADAM.variant(weight_decay=0.3, decoupled_weight_decay=True),
+    ADAM.variant(amsgrad=True, maximize=True, weight_decay=0.3, betas=(0.9, 0.5)),
+    SGD.variant(),
+    SGD.variant(weight_decay=0.3, maximize=True),
+    SGD.variant(dampening=0.5),
+    SGD.variant(momentum=0.9),
+    SGD.variant(momentum=0.9, dampening=0.5, weight_decay=0.3),
+    SGD.variant(momentum=0.9, nesterov=True, weight_decay=0.3, maximize=True),
 ]
 
-every_optimizer = pytest.mark.parametrize("name", NAMES)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short)
 every_half = pytest.mark.parametrize("dtype", HALF, ids=short)
 
 
-def both(name, params, others, **options):
-    """Ours and torch's, with options under which each keeps moments."""
-    options = {"lr": 0.1, **STATEFUL[name], **options}
-    return getattr(surestep, name)(params, **options), getattr(torch.optim, name)(others, **options)
+def both(kind, params, others, **options):
+    options = {"lr": 0.1, **options}
+    return kind.make(params, **options), kind.make_stock(others, **options)
+
+
+def test_every_public_optimizer_is_in_the_shared_list():
+    public = [getattr(surestep, each) for each in surestep.__all__]
+    classes = {each for each in public if inspect.isclass(each) and issubclass(each, torch.optim.Optimizer)}
+    assert {kind.ours for kind in OPTIMIZERS} == classes - {surestep.MasterWeights}
 
 
 @every_dtype
-@pytest.mark.parametrize(("name", "options"), VARIANTS, ids=[f"{n}-{'-'.join(o)}" for n, o in VARIANTS])
-def test_weights_and_moments_are_torchs(backend, name, options, dtype):
+@every_optimizer_and(*VARIANTS)
+def test_weights_and_moments_are_torchs(backend, kind, dtype):
     params, others = twins(dtype)
-    ours = getattr(surestep, name)(params, lr=0.1, **options)
-    theirs = getattr(torch.optim, name)(others, lr=0.1, **options)
+    ours, theirs = both(kind, params, others)
     train(ours, theirs)
     assert_trained_alike(ours, theirs)
     for param, other in zip(params, others, strict=True):
@@ -72,18 +73,17 @@ def test_weights_and_moments_are_torchs(backend, name, options, dtype):
 
 @settings(max_examples=12)
 @given(
-    variant=st.sampled_from(VARIANTS),
+    kind=st.sampled_from([*OPTIMIZERS, *VARIANTS]),
     members=st.lists(st.tuples(st.integers(1, 70), st.sampled_from(DTYPES)), min_size=1, max_size=4),
     absent=st.sets(st.tuples(st.integers(0, 2), st.integers(0, 3))),
 )
-def test_any_mix_of_sizes_dtypes_rates_and_missing_gradients_is_torchs(backend, variant, members, absent):
-    name, options = variant
+def test_any_mix_of_sizes_dtypes_rates_and_missing_gradients_is_torchs(backend, kind, members, absent):
     torch.manual_seed(0)
     params = [nn.Parameter(torch.randn(size, dtype=dtype)) for size, dtype in members]
     others = twins_of(params)
     ours, theirs = (
-        getattr(library, name)([{"params": p, "lr": 0.1 / (1 + k)} for k, p in enumerate(ps)], **options)
-        for library, ps in ((surestep, params), (torch.optim, others))
+        make([{"params": p, "lr": 0.1 / (1 + k)} for k, p in enumerate(ps)])
+        for make, ps in ((kind.make, params), (kind.make_stock, others))
     )
     for step in range(3):
         give_gradients(params, others)
@@ -96,16 +96,16 @@ def test_any_mix_of_sizes_dtypes_rates_and_missing_gradients_is_torchs(backend, 
 
 
 @every_optimizer
-def test_a_tensor_of_several_chunks_is_updated_to_its_last_element(backend, name):
-    ours, theirs = both(name, *twins(shapes=[(3,), (2 * 16384 + 19,), (5,)]))
+def test_a_tensor_of_several_chunks_is_updated_to_its_last_element(backend, kind):
+    ours, theirs = both(kind, *twins(shapes=[(3,), (2 * 16384 + 19,), (5,)]))
     train(ours, theirs, steps=2)
     assert_trained_alike(ours, theirs)
 
 
 @every_optimizer
-def test_signature_and_defaults_are_torchs(name):
-    ours, theirs = (inspect.signature(getattr(lib, name)).parameters for lib in (surestep, torch.optim))
-    assert issubclass(getattr(surestep, name), torch.optim.Optimizer)
+def test_signature_and_defaults_are_torchs(kind):
+    ours, theirs = (inspect.signature(each).parameters for each in (kind.ours, kind.stock))
+    assert issubclass(kind.ours, torch.optim.Optimizer)
     for key, argument in theirs.items():
         assert (ours[key].default, ours[key].kind) == (argument.default, argument.kind), key
     positional = [[key for key, a in each.items() if a.kind != a.KEYWORD_ONLY] for each in (ours, theirs)]
@@ -115,39 +115,39 @@ def test_signature_and_defaults_are_torchs(name):
 
 @every_optimizer
 @pytest.mark.parametrize("option", ["foreach", "fused", "capturable"])
-def test_torchs_choice_of_implementation_is_accepted(backend, name, option):
+def test_torchs_choice_of_implementation_is_accepted(backend, kind, option):
     params, others = twins()
-    ours = getattr(surestep, name)(params, lr=0.1, **{option: True})
-    theirs = getattr(torch.optim, name)(others, lr=0.1)
+    ours = kind.ours(params, lr=0.1, **{option: True})
+    theirs = kind.stock(others, lr=0.1)
     train(ours, theirs, steps=1)
     assert_trained_alike(ours, theirs)
 
 
 @pytest.mark.parametrize(
-    ("name", "option", "value"),
+    ("kind", "option", "value"),
     [
-        ("AdamW", "lr", -1.0),
-        ("AdamW", "lr", float("nan")),
-        ("AdamW", "lr", "1e-3"),
-        ("AdamW", "lr", torch.ones(2)),
-        ("AdamW", "eps", -1e-8),
-        ("AdamW", "weight_decay", -0.1),
-        ("AdamW", "betas", (1.0, 0.999)),
-        ("AdamW", "betas", (0.9, -0.1)),
-        ("AdamW", "betas", 0.9),
-        ("Adam", "differentiable", True),
-        ("Adam", "master", "fp64"),
-        ("Adam", "moments", "fp8"),
-        ("SGD", "momentum", -0.9),
-        ("SGD", "dampening", "0.1"),
+        (ADAMW, "lr", -1.0),
+        (ADAMW, "lr", float("nan")),
+        (ADAMW, "lr", "1e-3"),
+        (ADAMW, "lr", torch.ones(2)),
+        (ADAMW, "eps", -1e-8),
+        (ADAMW, "weight_decay", -0.1),
+        (ADAMW, "betas", (1.0, 0.999)),
+        (ADAMW, "betas", (0.9, -0.1)),
+        (ADAMW, "betas", 0.9),
+        (ADAM, "differentiable", True),
+        (ADAM, "master", "fp64"),
+        (ADAM, "moments", "fp8"),
+        (SGD, "momentum", -0.9),
+        (SGD, "dampening", "0.1"),
     ],
     ids=str,
 )
-def test_a_bad_option_is_refused_by_name_as_a_default_and_in_a_group(name, option, value):
+def test_a_bad_option_is_refused_by_name_as_a_default_and_in_a_group(kind, option, value):
     with pytest.raises(ValueError, match=option):
-        getattr(surestep, name)([parameter()], **{option: value})
+        kind.ours([parameter()], **{option: value})
     with pytest.raises(ValueError, match=option):
-        getattr(surestep, name)([{"params": [parameter()], option: value}])
+        kind.ours([{"params": [parameter()], option: value}])
 
 
 @pytest.mark.parametrize("options", [{}, {"momentum": 0.9, "dampening": 0.1}], ids=str)
@@ -157,8 +157,8 @@ def test_nesterov_needs_a_momentum_and_no_dampening(options):
 
 
 @every_optimizer
-def test_a_parameter_listed_twice_is_refused(name):
-    make, param = getattr(surestep, name), parameter()
+def test_a_parameter_listed_twice_is_refused(kind):
+    make, param = kind.ours, parameter()
     with pytest.raises(ValueError, match="twice"):
         make([param, param])
     with pytest.raises(ValueError, match="head twice"):
@@ -168,10 +168,10 @@ def test_a_parameter_listed_twice_is_refused(name):
 
 
 @every_optimizer
-def test_the_callers_groups_and_gradients_are_not_changed(backend, name):
+def test_the_callers_groups_and_gradients_are_not_changed(backend, kind):
     params, others = twins()
     group = {"params": params}
-    ours, _ = both(name, [group], others, maximize=True)
+    ours, _ = both(kind, [group], others, maximize=True)
     give_gradients(params, others)
     ours.step()
     assert list(group) == ["params"]
@@ -180,8 +180,8 @@ def test_the_callers_groups_and_gradients_are_not_changed(backend, name):
 
 
 @every_optimizer
-def test_a_closure_runs_once_with_autograd_on_and_its_loss_is_returned(backend, name):
-    for optimizer in (pair := both(name, *twins())):
+def test_a_closure_runs_once_with_autograd_on_and_its_loss_is_returned(backend, kind):
+    for optimizer in (pair := both(kind, *twins())):
         losses = []
 
         def closure(optimizer=optimizer, losses=losses):
@@ -197,8 +197,8 @@ def test_a_closure_runs_once_with_autograd_on_and_its_loss_is_returned(backend, 
 
 @every_optimizer
 @pytest.mark.parametrize("shape", [(), (1,)], ids=str)
-def test_a_tensor_rate_is_read_at_every_step(backend, name, shape):
-    ours, theirs = both(name, *twins(), lr=torch.full(shape, 0.125))
+def test_a_tensor_rate_is_read_at_every_step(backend, kind, shape):
+    ours, theirs = both(kind, *twins(), lr=torch.full(shape, 0.125))
     theirs.param_groups[0]["lr"] = 0.125
     train(ours, theirs, steps=1)
     ours.param_groups[0]["lr"].fill_(0.5)
@@ -216,15 +216,15 @@ def test_betas_may_be_tensors(backend):
 
 
 @every_optimizer
-def test_named_parameters_keep_their_names(name):
+def test_named_parameters_keep_their_names(kind):
     model = nn.Linear(2, 2)
-    ours = getattr(surestep, name)(model.named_parameters())
+    ours = kind.ours(model.named_parameters())
     assert ours.state_dict()["param_groups"][0]["param_names"] == ["weight", "bias"]
 
 
 @every_optimizer
-def test_a_group_added_later_trains_with_its_own_options_and_step_count(backend, name):
-    ours, theirs = both(name, *twins())
+def test_a_group_added_later_trains_with_its_own_options_and_step_count(backend, kind):
+    ours, theirs = both(kind, *twins())
     train(ours, theirs, steps=1)
     for optimizer, params in zip((ours, theirs), twins(torch.bfloat16), strict=True):
         optimizer.add_param_group({"params": params, "lr": 0.3, "weight_decay": 0.2, "maximize": True})
@@ -233,15 +233,18 @@ def test_a_group_added_later_trains_with_its_own_options_and_step_count(backend,
 
 
 def test_groups_may_differ_in_the_moments_that_they_keep(backend):
-    for name, options in ("Adam", {"amsgrad": True, "betas": (0.9, 0.5)}), ("SGD", {"momentum": 0}):
+    for kind, options in (
+        (ADAM.variant(weight_decay=0.1), {"amsgrad": True, "betas": (0.9, 0.5)}),
+        (SGD, {"momentum": 0}),
+    ):
         groups = [[{"params": ps[:1]}, {"params": ps[1:], **options}] for ps in twins()]
-        ours, theirs = both(name, *groups)
+        ours, theirs = both(kind, *groups)
         train(ours, theirs)
         assert_trained_alike(ours, theirs)
 
 
 def test_momentum_may_be_turned_on_and_off_between_steps(backend):
-    ours, theirs = both("SGD", *twins())
+    ours, theirs = both(SGD, *twins())
     for momentum in 0, 0.9, 0.9, 0, 0.5:
         ours.param_groups[0]["momentum"] = theirs.param_groups[0]["momentum"] = momentum
         train(ours, theirs, steps=1)
@@ -249,8 +252,8 @@ def test_momentum_may_be_turned_on_and_off_between_steps(backend):
 
 
 @every_optimizer
-def test_a_scheduler_moves_the_rate_and_the_momentum(backend, name):
-    ours, theirs = both(name, *twins())
+def test_a_scheduler_moves_the_rate_and_the_momentum(backend, kind):
+    ours, theirs = both(kind, *twins())
     schedulers = [lr_scheduler.OneCycleLR(each, max_lr=0.3, total_steps=8) for each in (ours, theirs)]
     for _ in range(4):
         train(ours, theirs, steps=1)
@@ -263,18 +266,18 @@ def test_a_scheduler_moves_the_rate_and_the_momentum(backend, name):
 
 @every_optimizer
 @every_dtype
-def test_a_parameter_without_a_gradient_is_left_alone_and_takes_no_moments(backend, name, dtype):
+def test_a_parameter_without_a_gradient_is_left_alone_and_takes_no_moments(backend, kind, dtype):
     unused, used = parameter([1.0], dtype), parameter([1.0], dtype, grad=[1.0])
-    optimizer = getattr(surestep, name)([unused, used], **{**STATEFUL[name], "lr": 0.1, "weight_decay": 0.1})
+    optimizer = kind.make([unused, used], lr=0.1, weight_decay=0.1)
     optimizer.step()
     assert unused.item() == 1 and used.item() < 1
     assert not optimizer.state.get(unused)
 
 
 @every_optimizer
-def test_a_step_without_any_gradient_does_nothing(backend, name):
+def test_a_step_without_any_gradient_does_nothing(backend, kind):
     param = parameter([1.0])
-    optimizer = getattr(surestep, name)([param], weight_decay=0.1)
+    optimizer = kind.ours([param], weight_decay=0.1)
     optimizer.step()
     assert param.item() == 1 and optimizer.state_dict()["state"] == {}
 
@@ -340,19 +343,19 @@ def test_a_master_keeps_what_is_below_the_range_of_its_weight(backend, dtype):
 
 
 @every_optimizer
-def test_an_infinite_weight_stays_infinite_without_decay(backend, name):
+def test_an_infinite_weight_stays_infinite_without_decay(backend, kind):
     mask = parameter([-torch.inf, 0.0], grad=[0.0, 0.0])
-    getattr(surestep, name)([mask], weight_decay=0).step()
+    kind.ours([mask], weight_decay=0).step()
     assert mask.tolist() == [-torch.inf, 0.0]
 
 
 @every_optimizer
 @every_dtype
-def test_parameters_keep_their_identity_storage_and_memory_format(backend, name, dtype):
+def test_parameters_keep_their_identity_storage_and_memory_format(backend, kind, dtype):
     model = nn.Conv2d(3, 4, 2).to(dtype=dtype, memory_format=torch.channels_last)
     params = list(model.parameters())
     before = [(id(p), p.data_ptr(), p.stride(), p.untyped_storage().nbytes()) for p in params]
-    ours, theirs = both(name, params, twins_of(params))
+    ours, theirs = both(kind, params, twins_of(params))
     train(ours, theirs, steps=2)
     assert_trained_alike(ours, theirs)
     assert [(id(p), p.data_ptr(), p.stride(), p.untyped_storage().nbytes()) for p in listed(ours)] == before
@@ -360,10 +363,10 @@ def test_parameters_keep_their_identity_storage_and_memory_format(backend, name,
 
 @every_optimizer
 @every_dtype
-def test_a_backward_through_a_graph_from_before_the_step_raises(backend, name, dtype):
+def test_a_backward_through_a_graph_from_before_the_step_raises(backend, kind, dtype):
     w, x = parameter([2.0], dtype, grad=[1.0]), parameter([3.0], dtype)
     output = (w * x).sum()
-    getattr(surestep, name)([w], lr=1).step()
+    kind.ours([w], lr=1).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.backward()
 

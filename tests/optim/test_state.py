@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import surestep
+from tests.support.optimizers import ADAM, ADAMW, SGD, every_optimizer
 from tests.support.tensors import (
     DTYPES,
     HALF,
@@ -25,28 +26,18 @@ from tests.support.tensors import (
     twins_of,
 )
 
-OPTIONS = {
-    "AdamW": {"lr": 0.1, "amsgrad": True},
-    "Adam": {"lr": 0.1, "weight_decay": 0.1},
-    "SGD": {"lr": 0.1, "momentum": 0.9, "dampening": 0.3},
-}
+AMSGRAD = ADAMW.variant(amsgrad=True)
 
-every_optimizer = pytest.mark.parametrize("name", OPTIONS)
-every_rule = pytest.mark.parametrize("name", ["AdamW", "SGD"])
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short)
 every_half = pytest.mark.parametrize("dtype", HALF, ids=short)
 
 
-def make(name, params, library=surestep):
-    return getattr(library, name)(params, **OPTIONS[name])
+def pair(kind, params):
+    return kind.make(params, lr=0.1), kind.make_stock(twins_of(params), lr=0.1)
 
 
-def pair(name, params):
-    return make(name, params), make(name, twins_of(params), torch.optim)
-
-
-def trained(name="AdamW", dtype=torch.float32):
-    ours, theirs = pair(name, twins(dtype, [(4, 5), (3,)])[0])
+def trained(kind=AMSGRAD, dtype=torch.float32):
+    ours, theirs = pair(kind, twins(dtype, [(4, 5), (3,)])[0])
     train(ours, theirs, steps=1)
     return ours, theirs
 
@@ -70,33 +61,33 @@ def clones(optimizer):
 
 
 @every_optimizer
-def test_a_state_dict_has_torchs_layout(backend, name):
-    ours, theirs = (each.state_dict() for each in trained(name))
+def test_a_state_dict_has_torchs_layout(backend, kind):
+    ours, theirs = (each.state_dict() for each in trained(kind))
     torch.testing.assert_close(ours["state"], theirs["state"])
     assert ours["param_groups"][0].items() >= theirs["param_groups"][0].items()
 
 
 @every_optimizer
-def test_our_state_loads_into_torch(backend, name):
-    ours, _ = trained(name)
-    theirs = getattr(torch.optim, name)(clones(ours))
+def test_our_state_loads_into_torch(backend, kind):
+    ours, _ = trained(kind)
+    theirs = kind.stock(clones(ours))
     theirs.load_state_dict(through_a_file(ours.state_dict()))
     assert_go_on_alike(ours, theirs)
 
 
 @every_optimizer
-def test_torchs_state_loads_into_ours(backend, name):
-    _, theirs = trained(name)
-    ours = getattr(surestep, name)(clones(theirs))
+def test_torchs_state_loads_into_ours(backend, kind):
+    _, theirs = trained(kind)
+    ours = kind.ours(clones(theirs))
     ours.load_state_dict(theirs.state_dict())
     assert_go_on_alike(ours, theirs)
 
 
-@every_rule
+@every_optimizer
 @every_dtype
-def test_a_loaded_state_goes_on_bit_for_bit(backend, name, dtype):
-    first, _ = trained(name, dtype)
-    second = getattr(surestep, name)(clones(first))
+def test_a_loaded_state_goes_on_bit_for_bit(backend, kind, dtype):
+    first, _ = trained(kind, dtype)
+    second = kind.ours(clones(first))
     second.load_state_dict(through_a_file(first.state_dict()))
     assert_same(snapshot(second), snapshot(first))
     train(first, second, steps=1)
@@ -118,9 +109,9 @@ def test_masters_survive_a_resume_in_either_order(backend, order):
 
 
 def test_loading_keeps_the_state_of_a_half_parameter_in_fp32(backend):
-    first, _ = trained("SGD", torch.float16)
+    first, _ = trained(SGD, torch.float16)
     first.state[listed(first)[0]]["momentum_buffer"].fill_(1 + 2.0**-12)
-    second = make("SGD", clones(first))
+    second = SGD.make(clones(first), lr=0.1)
     second.load_state_dict(first.state_dict())
     assert_same(second.state[listed(second)[0]]["momentum_buffer"], torch.full((4, 5), 1 + 2.0**-12))
 
@@ -134,9 +125,9 @@ def test_torchs_half_state_is_widened_as_it_loads(backend):
     assert ours.state[new]["momentum_buffer"].item() == 0.5 + 2.0**-12
 
 
-@every_rule
-def test_a_state_dict_is_neither_changed_nor_aliased_by_loading(backend, name):
-    ours, theirs = trained(name, torch.bfloat16)
+@every_optimizer
+def test_a_state_dict_is_neither_changed_nor_aliased_by_loading(backend, kind):
+    ours, theirs = trained(kind, torch.bfloat16)
     given = copy.deepcopy(ours.state_dict())
     before = copy.deepcopy(given)
     ours.load_state_dict(given)
@@ -167,8 +158,8 @@ def test_loading_keeps_the_group_keys_that_the_saved_state_lacks():
 
 
 def test_adams_state_does_not_turn_adamw_into_adam(backend):
-    _, source = trained("Adam")
-    ours, theirs = pair("AdamW", clones(source))
+    _, source = trained(ADAM)
+    ours, theirs = pair(AMSGRAD, clones(source))
     for each in ours, theirs:
         each.load_state_dict(copy.deepcopy(source.state_dict()))
     assert_go_on_alike(ours, theirs)
@@ -183,18 +174,18 @@ def foreign_state(kind, shapes, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "state", "message"),
+    ("kind", "state", "message"),
     [
-        ("SGD", lambda: foreign_state(torch.optim.Adam, [(4, 5), (3,)]), "not the state of SGD"),
-        ("Adam", lambda: foreign_state(torch.optim.SGD, [(4, 5), (3,)]), "not the state of Adam"),
-        ("Adam", lambda: foreign_state(torch.optim.Adamax, [(4, 5), (3,)]), "exp_avg_sq"),
-        ("Adam", lambda: foreign_state(torch.optim.Adam, [(4, 5), (2,)]), "parameter 1 has shape"),
-        ("Adam", lambda: foreign_state(torch.optim.Adam, [(4, 5)]), "parameters"),
-        ("Adam", lambda: nn.Linear(1, 1).state_dict(), "not an optimizer's state"),
+        (SGD, lambda: foreign_state(torch.optim.Adam, [(4, 5), (3,)]), "not the state of SGD"),
+        (ADAM, lambda: foreign_state(torch.optim.SGD, [(4, 5), (3,)]), "not the state of Adam"),
+        (ADAM, lambda: foreign_state(torch.optim.Adamax, [(4, 5), (3,)]), "exp_avg_sq"),
+        (ADAM, lambda: foreign_state(torch.optim.Adam, [(4, 5), (2,)]), "parameter 1 has shape"),
+        (ADAM, lambda: foreign_state(torch.optim.Adam, [(4, 5)]), "parameters"),
+        (ADAM, lambda: nn.Linear(1, 1).state_dict(), "not an optimizer's state"),
     ],
 )
-def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(backend, name, state, message):
-    ours, theirs = trained(name)
+def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(backend, kind, state, message):
+    ours, theirs = trained(kind)
     before = snapshot(ours)
     with pytest.raises(ValueError, match=message):
         ours.load_state_dict(state())
@@ -214,10 +205,10 @@ def test_a_users_own_entries_in_the_state_are_kept(backend):
 # Copies and hooks
 
 
-@every_rule
+@every_optimizer
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_trains_its_own_tensors_and_not_the_originals(backend, name, duplicate):
-    first, _ = trained(name, torch.bfloat16)
+def test_a_copy_trains_its_own_tensors_and_not_the_originals(backend, kind, duplicate):
+    first, _ = trained(kind, torch.bfloat16)
     second = duplicate(first)
     before = snapshot(first)
     give_gradients(listed(second), listed(first))
@@ -229,9 +220,9 @@ def test_a_copy_trains_its_own_tensors_and_not_the_originals(backend, name, dupl
 
 @every_optimizer
 @pytest.mark.parametrize("step", [lambda optimizer: optimizer.step(), surestep.guarded_step])
-def test_step_hooks_run_once_around_the_update(backend, name, step):
+def test_step_hooks_run_once_around_the_update(backend, kind, step):
     param, seen = parameter(grad=1.0), []
-    optimizer = getattr(surestep, name)([param], lr=1)
+    optimizer = kind.ours([param], lr=1)
     optimizer.register_step_pre_hook(lambda *_: seen.append(param.item()))
     optimizer.register_step_post_hook(lambda *_: seen.append(param.item()))
     step(optimizer)
@@ -239,7 +230,7 @@ def test_step_hooks_run_once_around_the_update(backend, name, step):
 
 
 def test_state_dict_hooks_see_and_may_replace_the_whole_state(backend):
-    ours, _ = trained("SGD")
+    ours, _ = trained(SGD)
     param, seen = listed(ours)[0], []
 
     def doubled(_, packed):
@@ -323,18 +314,18 @@ def test_state_put_back_in_another_dtype_device_or_order_keeps_its_values(backen
     assert_go_on_alike(ours, theirs)
 
 
-@every_rule
-def test_deleting_a_parameters_state_starts_it_afresh(backend, name):
-    ours, theirs = trained(name)
+@every_optimizer
+def test_deleting_a_parameters_state_starts_it_afresh(backend, kind):
+    ours, theirs = trained(kind)
     for each in ours, theirs:
         del each.state[listed(each)[0]]
     assert_go_on_alike(ours, theirs)
 
 
-@every_rule
-def test_state_taken_over_from_torch_entry_by_entry_goes_on_as_torchs(backend, name):
-    _, theirs = trained(name)
-    ours = make(name, clones(theirs))
+@every_optimizer
+def test_state_taken_over_from_torch_entry_by_entry_goes_on_as_torchs(backend, kind):
+    _, theirs = trained(kind)
+    ours = kind.make(clones(theirs), lr=0.1)
     for param, other in zip(listed(ours), listed(theirs), strict=True):
         ours.state[param] = copy.deepcopy(theirs.state[other])
     torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
@@ -343,7 +334,7 @@ def test_state_taken_over_from_torch_entry_by_entry_goes_on_as_torchs(backend, n
 
 def test_a_change_of_memory_format_between_steps_keeps_each_elements_state(backend):
     model = nn.Conv2d(3, 4, 2).bfloat16()
-    ours, theirs = pair("AdamW", list(model.parameters()))
+    ours, theirs = pair(AMSGRAD, list(model.parameters()))
     train(ours, theirs, steps=1)
     model.to(memory_format=torch.channels_last)
     assert_go_on_alike(ours, theirs)
@@ -357,7 +348,7 @@ def test_a_change_of_memory_format_between_steps_keeps_each_elements_state(backe
 )
 def test_a_model_cast_between_steps_goes_on_from_its_cast_weights(backend, before, after):
     model = nn.Linear(3, 2, dtype=before)
-    ours, theirs = pair("AdamW", list(model.parameters()))
+    ours, theirs = pair(AMSGRAD, list(model.parameters()))
     train(ours, theirs, steps=1)
     ours.zero_grad()
     model.to(after)
@@ -413,11 +404,11 @@ UNUSUAL = {
 
 
 @every_optimizer
-@pytest.mark.parametrize("kind", UNUSUAL)
-def test_an_unusual_parameter_beside_a_plain_one_is_updated_as_torch_does(backend, name, kind):
-    params = [nn.Parameter(UNUSUAL[kind]()), nn.Parameter(torch.randn(3))]
+@pytest.mark.parametrize("oddity", UNUSUAL)
+def test_an_unusual_parameter_beside_a_plain_one_is_updated_as_torch_does(backend, kind, oddity):
+    params = [nn.Parameter(UNUSUAL[oddity]()), nn.Parameter(torch.randn(3))]
     strides = params[0].stride()
-    assert_go_on_alike(*pair(name, params))
+    assert_go_on_alike(*pair(kind, params))
     assert params[0].stride() == strides
 
 
@@ -473,12 +464,12 @@ def test_sgd_takes_sparse_gradients_as_torch_does(backend, options):
     assert_trained_alike(ours, theirs)
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW"])
-def test_adam_refuses_a_sparse_gradient_by_name_before_anything_moves(backend, name):
+@pytest.mark.parametrize("kind", [ADAM, ADAMW], ids=repr)
+def test_adam_refuses_a_sparse_gradient_by_name_before_anything_moves(backend, kind):
     dense, table = parameter([1.0], grad=[1.0]), parameter([1.0, 1.0])
     table.grad = torch.tensor([0.0, 1.0]).to_sparse()
     with pytest.raises(RuntimeError, match="table has a sparse gradient"):
-        getattr(surestep, name)([("dense", dense), ("table", table)]).step()
+        kind.ours([("dense", dense), ("table", table)]).step()
     assert dense.item() == 1
 
 
@@ -486,7 +477,7 @@ def test_a_recurrent_model_under_training_saves_as_safetensors(backend, tmp_path
     from safetensors.torch import load_model, save_model
 
     model, other = nn.RNNCell(2, 2), nn.RNNCell(2, 2)
-    train(*pair("AdamW", list(model.parameters())), steps=1)
+    train(*pair(AMSGRAD, list(model.parameters())), steps=1)
     save_model(model, tmp_path / "model.safetensors")
     load_model(other, tmp_path / "model.safetensors")
     assert_same(other.state_dict(), model.state_dict())

@@ -2,8 +2,6 @@ import gc
 import json
 import logging
 import math
-import subprocess
-import sys
 import weakref
 from pathlib import Path
 
@@ -13,10 +11,9 @@ from torch import nn
 
 import surestep
 from surestep import Recorder
-from surestep.common import transfer
-from surestep.kernels import choice, table
 from surestep.recording import history, logfile, sampling
-from tests.support.fake_gpu import Crossings
+from tests.support import fake_gpu
+from tests.support.processes import python
 from tests.support.steppers import (
     INF,
     NAN,
@@ -244,21 +241,13 @@ def test_the_host_never_waits_for_the_update_that_it_records(gpu, no_waiting, pa
     assert [(s["grad_norm"], s["zero"]) for s in lines(path, "sample")] == [([1], [0.5]), ([2], [0.5])]
 
 
-def test_only_transfers_cross_between_the_host_and_a_device(path, monkeypatch):
-    """The interpreter cannot tell the two apart. The meta device can, and cannot be read."""
-    pytest.importorskip("triton")
-    from surestep.kernels.gpu import GPU, Kernel
-
-    kernels = GPU("meta")
-    monkeypatch.setattr(choice, "_load", lambda *_: kernels)
-    monkeypatch.setattr(Kernel, "launch", lambda *_: None)
-    monkeypatch.setattr(table, "address_of", id)
-    monkeypatch.setattr(transfer.Readback, "arrival", lambda self: torch.zeros(self._values.shape))
-    model = nn.Linear(2, 2, device="meta")
-    stepper = descend(model, precision="bf16-true", reduction="sum")
-    with Recorder(stepper, path), Crossings():
-        stepper.step(model.weight.sum())
-    assert len(lines(path, "sample")) == 1
+def test_only_transfers_cross_between_the_host_and_a_device(path):
+    with fake_gpu.unreadable() as device:
+        model = nn.Linear(2, 2, device=device)
+        stepper = descend(model, precision="bf16-true", reduction="sum")
+        with Recorder(stepper, path), fake_gpu.Crossings():
+            stepper.step(model.weight.sum())
+        assert len(lines(path, "sample")) == 1
 
 
 def session(path, start, stop, checkpoint):
@@ -383,9 +372,10 @@ def test_the_end_of_the_process_writes_the_update_that_was_held_back(path):
     script = """
 import sys, torch, surestep
 from surestep import Recorder
-from surestep.kernels.reference import Reference
+from tests.support import fake_gpu
 
-Reference.defers = True
+until_the_end = fake_gpu.deferring()
+until_the_end.__enter__()
 model = torch.nn.Linear(1, 1)
 stepper = surestep.Stepper(model, surestep.SGD(model.parameters()))
 Recorder(stepper, sys.argv[1])
@@ -393,5 +383,5 @@ stepper.step(model.bias.sum())
 assert "update" not in open(sys.argv[1]).read()
 assert not {"plotly", "pydantic"} & sys.modules.keys()
 """
-    subprocess.run([sys.executable, "-c", script, path], check=True)
+    python("-c", script, path)
     assert len(lines(path, "update")) == 1

@@ -1,7 +1,18 @@
-"""Stands in for a GPU."""
+"""Stands in for a GPU. Each context fakes one thing that sets a GPU apart, and works on a rank too.
+
+    deferring()           real numbers, with each decision reaching the host one update late
+    unreadable()          a device whose tensors the host cannot read; `Crossings` checks the copies to it
+    recording_launches()  the gpu back end, with its launches listed and not run
+    capturing()           a CUDA graph is being captured
+    generators()          two devices with random number generators
+
+The `no_waiting` fixture fails a test in which the host waits for the device, real or interpreted.
+"""
 
 import sys
+from collections import deque
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +22,70 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from surestep.common import transfer
+from surestep.kernels import choice, table
 
 aten = torch.ops.aten
+
+
+@contextmanager
+def deferring():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SURESTEP_BACKEND", "reference")
+        patch.setattr(choice.REFERENCE, "defers", True)
+        yield
+
+
+@contextmanager
+def recording_launches(device):
+    """Yields a list, which gets each kernel that is launched on `device`, with its arguments."""
+    pytest.importorskip("triton")
+    from surestep.kernels import gpu
+
+    kernels, launched = gpu.GPU(device), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gpu.Kernel, "launch", lambda kernel, _, __, *given: launched.append((kernel, given)))
+        if device == "cpu":
+            patch.setattr(gpu, "INTERPRETED", True)  # or it would refuse CPU tensors
+        patch.setattr(choice, "_load", lambda *_: kernels)
+        patch.setattr(choice, "_recent", deque())
+        yield launched
+
+
+@contextmanager
+def unreadable():
+    """Yields the meta device. Unlike the interpreter, it can tell the host's tensors from its own."""
+    with recording_launches("meta") as launched, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(table, "address_of", id)
+        patch.setattr(transfer.Readback, "arrival", lambda self: torch.zeros(self._values.shape))
+        yield torch.device("meta")
+    assert all(each.is_meta for _, arguments in launched for each in arguments if isinstance(each, Tensor))
+
+
+@contextmanager
+def capturing():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        yield
+
+
+@contextmanager
+def generators(started=True):
+    """Yields the devices' generators, which are two of the CPU's."""
+    both = [torch.Generator().manual_seed(seed) for seed in (1, 2)]
+    cuda = SimpleNamespace(
+        device_count=lambda: 2,
+        is_initialized=lambda: started,
+        get_rng_state=lambda device: both[device.index].get_state(),
+        set_rng_state=lambda state, device: both[device.index].set_state(state),
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+        patch.setattr(torch, "get_device_module", lambda _: cuda)
+        yield both
+
+
+# Checks that the host does not wait
 
 
 def caller():
@@ -103,6 +176,8 @@ def no_waiting(gpu, monkeypatch):
 
 
 class Crossings(TorchDispatchMode):
+    """Only `transfer` may mix devices in one operation."""
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         devices = {leaf.device for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)}

@@ -4,13 +4,12 @@ import math
 
 import pytest
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import surestep
 from surestep.common import transfer
-from surestep.kernels import choice, table
 from surestep.loss_scale import Scaler
-from tests.support.fake_gpu import Crossings
+from tests.support import fake_gpu
 
 
 class Net(nn.Module):
@@ -115,21 +114,10 @@ def test_what_is_read_just_after_a_skip_is_already_right(gpu):
 
 
 @pytest.mark.parametrize("options", [{}, {"tensor_weights": False}], ids=str)
-def test_only_transfers_cross_to_a_device_that_is_not_the_cpu(monkeypatch, options):
-    """The interpreter cannot tell the host from the device. The meta device can, and cannot be read."""
-    pytest.importorskip("triton")
-    from surestep.kernels.gpu import GPU, Kernel
-
-    def launch(kernel, device, programs, *arguments):
-        assert all(argument.is_meta for argument in arguments if isinstance(argument, Tensor))
-
-    kernels = GPU("meta")
-    monkeypatch.setattr(choice, "_load", lambda *_: kernels)
-    monkeypatch.setattr(Kernel, "launch", launch)
-    monkeypatch.setattr(table, "address_of", id)
-    monkeypatch.setattr(transfer.Readback, "arrival", lambda self: torch.zeros(self._values.shape))
-    stepper, _ = train(torch.device("meta"), Crossings, precision="bf16-true", **options)
-    assert stepper.updates == len(WINDOWS)
+def test_only_transfers_cross_to_a_device_that_is_not_the_cpu(options):
+    with fake_gpu.unreadable() as device:
+        stepper, _ = train(device, fake_gpu.Crossings, precision="bf16-true", **options)
+        assert stepper.updates == len(WINDOWS)
 
 
 PLANTS = {

@@ -13,6 +13,7 @@ from torch import nn
 
 import surestep
 from surestep import guarded_step
+from tests.support.optimizers import Kind, every_optimizer, every_optimizer_and
 from tests.support.tensors import (
     DTYPES,
     assert_same,
@@ -220,20 +221,13 @@ def test_one_element_that_is_not_finite_moves_nothing_and_is_named(backend, dtyp
     assert_same(snapshot(optimizer), before)
 
 
-@pytest.mark.parametrize(
-    ("library", "name", "options"),
-    [
-        (surestep, "AdamW", {}),
-        (surestep, "SGD", {"momentum": 0.9, "dampening": 0.5}),
-        (torch.optim, "AdamW", {"fused": True}),
-        (torch.optim, "SGD", {"momentum": 0.9, "dampening": 0.5, "fused": True}),
-    ],
-    ids=["AdamW", "SGD", "torch's fused AdamW", "torch's fused SGD"],
+@every_optimizer_and(
+    Kind(torch.optim.AdamW, torch.optim.AdamW, fused=True),
+    Kind(torch.optim.SGD, torch.optim.SGD, momentum=0.9, dampening=0.5, fused=True),
 )
-def test_a_skipped_first_update_leaves_no_trace(backend, library, name, options):
+def test_a_skipped_first_update_leaves_no_trace(backend, kind):
     params, others = twins(shapes=[(5,), (3,)])
-    ours = getattr(library, name)(params, lr=0.1, **options)
-    theirs = getattr(torch.optim, name)(others, lr=0.1, **options)
+    ours, theirs = kind.make(params, lr=0.1), kind.make_stock(others, lr=0.1)
     before = snapshot(ours)
     give_gradients(params, others)
     params[0].grad[0] = math.inf
@@ -384,11 +378,11 @@ def test_a_step_hook_may_move_a_parameter_and_change_the_rate(backend):
     assert (param.item(), old.item()) == (-1, 0)
 
 
-@pytest.mark.parametrize("name", ["AdamW", "SGD"])
+@every_optimizer
 @pytest.mark.parametrize("options", [{}, {"fused": True}], ids=str)
-def test_our_optimizers_are_plain_ones_to_gradscaler(backend, name, options):
+def test_our_optimizers_are_plain_ones_to_gradscaler(backend, kind, options):
     params, others = twins(shapes=[(5,)])
-    ours, theirs = getattr(surestep, name)(params, lr=0.1, **options), getattr(torch.optim, name)(others, 0.1)
+    ours, theirs = kind.ours(params, lr=0.1, **options), kind.stock(others, 0.1)
     assert not getattr(ours, "_step_supports_amp_scaling", False)
     for optimizer in ours, theirs:
         (param,) = listed(optimizer)
