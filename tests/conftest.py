@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 
@@ -36,6 +37,17 @@ if INTERPRETING and find_spec("triton"):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "backend: uses the `backend` or `gpu` fixture; set for you")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off the millions of objects that the imports make."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

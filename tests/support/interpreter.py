@@ -1,13 +1,21 @@
 """Triton's interpreter, made stricter and quicker for the tests."""
 
 import dataclasses
+import functools
+import inspect
 
+import triton.language as tl
 from triton.runtime import interpreter
 
 
 def adjust():
     _check_alignment_hints()
     _patch_once_per_launch()
+    _list_builtins_once()
+    # It would build these types anew for every operation.
+    _memoize(interpreter, "_get_np_dtype", key=lambda dtype: dtype.name)
+    _memoize(tl.block_type, "with_element_ty", key=lambda block, scalar: (block.name, scalar.name))
+    _memoize(tl.block_type, "to_ir", key=lambda block, builder: (block.name, id(builder)))
     builder = interpreter.interpreter_builder  # it would work out overflow checks that it then drops
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
@@ -36,3 +44,29 @@ def _patch_once_per_launch():
         return call(self, *args, **kwargs)
 
     interpreter.InterpretedFunction.__call__ = quick_call
+
+
+def _list_builtins_once():
+    """At each launch it searches all of `triton.language` for the functions to patch."""
+
+    @functools.cache
+    def builtins_of(owner):
+        return [name for name, _ in inspect.getmembers(owner, tl.core.is_builtin)]
+
+    def patch_builtins(owner, *rest):
+        for name in builtins_of(owner):
+            if tl.core.is_builtin(member := getattr(owner, name)):
+                interpreter._patch_attr(owner, name, member, *rest)
+
+    interpreter._patch_builtin = patch_builtins
+
+
+def _memoize(owner, name, key):
+    function, results = getattr(owner, name), {}
+
+    def memoized(*arguments):
+        if (found := key(*arguments)) not in results:
+            results[found] = function(*arguments)
+        return results[found]
+
+    setattr(owner, name, memoized)

@@ -3,6 +3,7 @@
 import atexit
 import copy
 import functools
+import gc
 import importlib
 import logging
 import multiprocessing
@@ -41,7 +42,10 @@ def _serve(rank, size, folder, pipe):
         module, name, arguments = pipe.recv()
         try:
             torch.manual_seed(0)
-            function = getattr(importlib.import_module(module), name)
+            if module not in sys.modules:
+                importlib.import_module(module)
+                gc.freeze()  # as in conftest.py
+            function = getattr(sys.modules[module], name)
             pipe.send((None, getattr(function, "__wrapped__", function)(**arguments)))
         except BaseException:
             pipe.send((f"on rank {rank}:\n{traceback.format_exc()}", None))

@@ -28,12 +28,11 @@ def launched():
         rank, size = str(dist.get_rank()), str(dist.get_world_size())
         variables |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     seeds = random.getstate(), np.random.get_state()
-    gc.freeze()  # every train() collects garbage, and would spend most of its time on the imported modules
+    gc.freeze()  # every train() collects garbage, and would spend most of its time on lazily imported modules
     try:
         with mock.patch.dict(os.environ, variables):
             yield
     finally:
-        gc.unfreeze()
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
         random.setstate(seeds[0])
