@@ -23,6 +23,7 @@ class Loop(Generic[Batch]):
         self._window, self._scaler = core.window, core.scaler
         self._progress, self._ranks = core.progress, core.engine.ranks
         self._held: list[tuple[Kept[Batch], Turn]] = []
+        self._logged: dict[Kept[Batch], dict[str, float | torch.Tensor]] = {}  # by others than `loss_fn`
         self._buffers: Buffers | None = None
         # Copying a batch can cost as much as moving it to a GPU. So it is done for the first window, which
         # is the likeliest to overflow, and after that only if batches turn out to be edited in place.
@@ -41,10 +42,11 @@ class Loop(Generic[Batch]):
     def _hold(self, batch: Batch, turn: Turn) -> None:
         """Keep what a replay needs, or a diagnosis. Where neither can come, keep nothing."""
         if not self._window.micro_batches:
-            self._held = []
+            self._held, self._logged = [], {}
             self._buffers = Buffers(self._core.model) if self._scaler.rule else None
         if self._scaler.rule or self._progress.skips_left <= 2:
-            self._held.append((Kept(batch, self._deep), turn))
+            self._held.append((kept := Kept(batch, self._deep), turn))
+            self._logged[kept] = {**self._core.metrics.pending}
 
     def _micro_batch(self, batch: Batch, turn: Turn) -> None:
         try:
@@ -67,7 +69,7 @@ class Loop(Generic[Batch]):
             facts, why = str(error).partition("\n")[0], explain(self._core, self._loss_fn, self._held)
             raise DivergenceError(f"{facts}\n{why}", error.reason, error.culprits) from None
         finally:
-            self._held, self._buffers = [], None
+            self._held, self._logged, self._buffers = [], {}, None
         return report
 
     def _update(self) -> Report:
@@ -98,6 +100,7 @@ class Loop(Generic[Batch]):
         with random_state_kept():  # fetching the batches may have drawn numbers too
             for kept, turn in self._held:
                 rng.load(kept.random)
+                self._core.metrics.pending = {**self._logged[kept]}
                 self._micro_batch(kept.batch(), turn)
 
     def _wants_replay(self, report: Report) -> bool:

@@ -74,6 +74,8 @@ class Report(Outcome):
     """The rate of each group of each optimizer, as this update used it."""
     replays: int
     """How often `run` ran the window again after an overflow."""
+    metrics: dict[str, float]
+    """The weighted mean of each value that was given to `Stepper.log`."""
 
     _fields = (
         "updates",
@@ -85,7 +87,16 @@ class Report(Outcome):
         "loss_scale",
         "lr",
         "replays",
+        "metrics",
     )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name != "metrics":
+                return super().__getattr__(name)
+            settle(self)
+            return vars(self).setdefault(name, {})  # a report that release 0.1.0 stored has none
 
     def __bool__(self) -> bool:
         return True
@@ -97,9 +108,11 @@ class Report(Outcome):
             why = cause(self.reason, self.culprits)
             return f"update {self.updates + 1} skipped: {why}  loss {self.loss:.4g}{scale}"
         low, high = min(self.lr), max(self.lr)
-        rates = f"{low:.3g}" if low == high else f"{low:.3g} to {high:.3g}"
+        rates = f"{high:.3g}" + ("" if low == high else f" (lowest group {low:.3g})")
+        means = "".join(f"  {name} {mean:.4g}" for name, mean in self.metrics.items())
         return (
-            f"update {self.updates}  loss {self.loss:.4g}  grad norm {self.grad_norm:.3g}  lr {rates}{scale}"
+            f"update {self.updates}  loss {self.loss:.4g}{means}  grad norm {self.grad_norm:.3g}  "
+            f"lr {rates}{scale}"
         )
 
     def as_dict(self) -> dict[str, Any]:
@@ -108,6 +121,8 @@ class Report(Outcome):
 
 
 def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _strict(each) for name, each in value.items()}
     if isinstance(value, list):
         return list(map(_strict, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

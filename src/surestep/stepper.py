@@ -109,6 +109,14 @@ class Stepper:
         """
         return self._core.forward(last)
 
+    def log(self, /, **values: float | Tensor) -> None:
+        """Give numbers or 0-dim tensors for the micro-batch whose backward pass comes next.
+
+        `report.metrics` has their means over the window and the ranks. In an evaluation under `no_grad`, and
+        during a backward pass, this does nothing.
+        """
+        self._core.log(values)
+
     def backward(self, loss: Tensor, weight: float | Tensor = 1.0, **options: Any) -> None:
         """Add a micro-batch to the window. `loss` is its mean, over `weight` samples or tokens.
 

@@ -175,9 +175,11 @@ def test_a_report_has_what_its_update_used(backend):
         "loss_scale": 8,
         "lr": [1, 0.5],
         "replays": 0,
+        "metrics": {},
     }
     assert (second.updates, second.micro_batches, second.lr) == (2, 1, [0.5, 0.25])
     assert "\n" not in str(first) and "update 1" in str(first) and "loss 2.5" in str(first)
+    assert "lr 1 (lowest group 0.5)" in str(first)
 
 
 def test_the_report_of_a_skip_is_true_strict_json_and_picklable(backend):

@@ -65,6 +65,7 @@ class Window(TypedDict):
     divisor: InstanceOf[Tensor] | float
     sums: Tensors
     sums_divisor: Positive
+    metrics: NotRequired[dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]]]
 
 
 class Agreement(TypedDict):

@@ -50,7 +50,7 @@ def gather(core: Core) -> dict[str, Any]:
             )
         ],
         "loss_scale": core.scaler.state(),
-        "window": core.window.state(index),
+        "window": (window := core.window.state(index)) and window | {"metrics": core.metrics.state()},
         "running_stats": {names.of[buffer]: saved for buffer, saved in core.stats.state().items()},
     }
 
@@ -163,6 +163,7 @@ class Loading:
         core.scaler.load(state["loss_scale"])
         rescale = float(core.scaler.scale) / state["loss_scale"]["scale"]
         core.window.load(self.window, core.index, rescale, bool(self.recast))
+        core.metrics.load(self.window.get("metrics", {}) if self.window else {})
         core.window.agree(state.get("agreement"))
         stats = {self.names.tensors[name]: saved for name, saved in self.stats.items()}
         core.stats.load(stats, bool(self.window), model_loaded)

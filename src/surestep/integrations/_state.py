@@ -31,7 +31,8 @@ from surestep.stepper import Stepper, core_of
 
 KEY = "surestep"
 _FORMAT = 1
-_TALLIES = "loss", "weight", "overflows", "passes"  # what still differs between the ranks of a shared window
+# What still differs between the ranks of a shared window.
+_TALLIES = "loss", "weight", "overflows", "passes", "metrics"
 
 
 class Carrier:

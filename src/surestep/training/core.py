@@ -20,6 +20,7 @@ from surestep.optim.precision import cast_with, fp32_weights, precision_named
 from surestep.report import Report
 from surestep.training.engines import engine_for
 from surestep.training.hooks import GradientHooks
+from surestep.training.metrics import Metrics
 from surestep.training.micro_batch import check_loss, checked_weight
 from surestep.training.parameter_index import ParameterIndex
 from surestep.training.penalty import scaled_grad
@@ -65,6 +66,7 @@ class Core:
         self.window = self.engine.window()
         self.stats = RunningStats()
         self.hooks = GradientHooks()
+        self.metrics = Metrics(self.engine.ranks)
         self.watchers = Watchers()
         self.pending_masters = PendingMasters()
         self._busy = False
@@ -91,6 +93,7 @@ class Core:
     def _enter_forward(self, stack: ExitStack, last: bool) -> None:
         if torch.is_grad_enabled():
             stack.callback(self._after_forward)
+            stack.enter_context(self.metrics.forward())
             for context in self.engine.forward(last):
                 stack.enter_context(context)
         for kind in self.index.device_types if self.precision.autocast else ():
@@ -112,6 +115,9 @@ class Core:
     def _after_forward(self) -> None:
         self.stats.after_pass()
 
+    def log(self, values: dict[str, Any]) -> None:
+        self.metrics.log(values, muted=lambda: self._busy or _diagnosed.get() is not None)
+
     @eager
     def backward(self, loss: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
         self.refuse_reentry()
@@ -121,7 +127,7 @@ class Core:
         window = self.window
         if not window.micro_batches:
             self.reindex()
-        weight = checked_weight(weight, self.index)
+        weight, logged = checked_weight(weight, self.index), {**self.metrics.pending}
         with self.working():
             self.stats.before_backward()
             if window.micro_batches:
@@ -132,6 +138,7 @@ class Core:
                 window.add(loss, weight, self.scaler.scale, options)
             finally:
                 self.stats.after_pass()  # activation checkpointing runs the layers again
+            self.metrics.count(logged, weight, self.index)
 
     @eager
     def grad(
@@ -163,7 +170,8 @@ class Core:
         """Close the window, measure its gradients, and decide whether to apply them. No weight moves."""
         self.window.verify(self.index)
         scale = self.scaler.scale
-        totals = self.window.close(scale, self.mean)
+        totals = self.window.close(scale, self.mean, self.metrics.outgoing(self.index))
+        metrics = self.metrics.means(totals.extra, self.index)
 
         def decide(factor: float | Tensor) -> stages.Verdict:
             return stages.judge(self.adapters, self.window.sums.held, factor, self.clip, totals.veto)
@@ -172,7 +180,7 @@ class Core:
         if self.hooks and not Decision.read(verdict.decision).reason:
             self.hooks.run(self.index, self.window.sums, float(totals.factor))
             verdict = decide(1.0)
-        report = self.progress.report(totals, verdict, scale, self.index.names, replays)
+        report = self.progress.report(totals, verdict, scale, self.index.names, replays, metrics)
         return Update(report, self.index, *verdict, scale, totals.weight)
 
     def commit(self, update: Update) -> None:
@@ -184,6 +192,7 @@ class Core:
     def _close(self, decision: Tensor) -> None:
         self.scaler.follow(decision[0])
         self.stats.close(decision)
+        self.metrics.close()
         self.window.decided(decision)
         self.window.clear()
 
@@ -191,6 +200,7 @@ class Core:
         self.refuse_reentry()
         self.window.clear()
         self.stats.close()
+        self.metrics.discard()
 
     # Between passes
 

@@ -41,6 +41,7 @@ class Progress:
         scale: Tensor,
         names: Sequence[str],
         replays: int,
+        metrics: Callable[[], dict[str, float]],
     ) -> Report:
         """The report of the next update, which is read from the device when it is first needed."""
         rates = [math.nan if rate is None else rate for rate in self.schedule.rates()]
@@ -59,6 +60,7 @@ class Progress:
                 "loss_scale": scale,
                 "lr": lr,
                 "replays": replays,
+                "metrics": metrics(),
             }
 
         return Report(read)
@@ -92,6 +94,11 @@ class Progress:
                 report.reason,
                 report.culprits,
             )
+
+    def updates_later(self) -> Callable[[], int]:
+        """A function that returns the applied updates as of now. Only calling it waits for a device."""
+        report, updates = self._pending[0] if self._pending else None, self.updates
+        return lambda: updates if report is None else report.updates
 
     @property
     def skips_left(self) -> int:

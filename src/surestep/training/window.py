@@ -45,6 +45,7 @@ class Totals(NamedTuple):
     loss: Tensor
     weight: Tensor
     micro_batches: int
+    extra: Tensor | None  # a vector that was given to `close`, summed over the ranks
 
 
 def _power_of_two(at_least: float) -> float:
@@ -142,7 +143,7 @@ class Window:
     def average(self) -> None:
         """Average what is held over the ranks. The update changes by rounding at most."""
 
-    def close(self, scale: Tensor, mean: bool) -> Totals:
+    def close(self, scale: Tensor, mean: bool, extra: Tensor | None = None) -> Totals:
         if self.passes > 1 and (self.halves or self.masking):
             self._set_aside()
             if not isinstance(self.divisor, Tensor):
@@ -153,7 +154,7 @@ class Window:
         veto = torch.where(self.loss.isfinite(), empty * Reason.EMPTY, Reason.LOSS)
         veto = veto.masked_fill(self.overflows > 0, Reason.GRADIENT)
         loss = self.loss / self.weight
-        return Totals(factor.masked_fill(empty, 1), veto, loss, self.weight, self.micro_batches)
+        return Totals(factor.masked_fill(empty, 1), veto, loss, self.weight, self.micro_batches, extra)
 
     def decided(self, decision: Tensor) -> None:
         """Called with the decision to apply or skip."""

@@ -117,20 +117,20 @@ class SharedWindow(Window):
         self._set_aside()
         average(self._ranks, self._engine.unaveraged(self._index.optimized), self.sums)
 
-    def close(self, scale: Tensor, mean: bool) -> Totals:
+    def close(self, scale: Tensor, mean: bool, extra: Tensor | None = None) -> Totals:
         assert self._agreed is not None
         divisor, size = self._agreed.to(scale.device), self._ranks.size
         self.average()
         tallies = torch.stack(
             [self.loss, self.weight, self.overflows, self.weight * self.span, self._weighty]
         )
-        marks = self._drift.marks(self._index, scale)
-        tallies, marks = self._ranks.total(torch.cat([tallies, marks])).split([len(tallies), len(marks)])
+        parts = [tallies, self._drift.marks(self._index, scale), tallies[:0] if extra is None else extra]
+        tallies, marks, extra = self._ranks.total(torch.cat(parts)).split(list(map(len, parts)))
         self._drift.compare(marks, self._index.defers)
         self.loss, self.weight, self.overflows, spanned, weighty = tallies
         following = _divisor(spanned, weighty)
         self._used, self._agreed = divisor, torch.where(following.isfinite(), following, divisor)
-        return super().close(scale / (divisor * size), mean)
+        return super().close(scale / (divisor * size), mean, extra)
 
     def decided(self, decision: Tensor) -> None:
         self._drift.note(decision)
