@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from surestep.common.dtypes import HALF
 from surestep.common.names import owners, parameter_names, state_names
+from surestep.common.quantized import quantized
 from surestep.common.torch_private import RunningNorm, own_buffers
 from surestep.errors import listing
 from surestep.optim.adapters import Adapter, adapt_all, adapter_by_parameter
@@ -158,10 +159,10 @@ def _changes(model: nn.Module, precision: Precision, keep_fp32: Sequence[str]) -
     if precision.autocast:
         kept.update(param for _, module, param in entries if _meets_buffers(module, param))
     changes: dict[Tensor, torch.dtype] = {}
+    packed = quantized(model)
     for _, _, param in entries:
         dtype = precision.dtype_for(param)
-        # Anything else is complex, or quantized in a way that only its own layer understands.
-        if dtype is not None and param.dtype in (*HALF, torch.float32, torch.float64):
+        if dtype is not None and param.dtype in (*HALF, torch.float32, torch.float64) and param not in packed:
             changes[param] = torch.float32 if param in kept else dtype
     return {param: dtype for param, dtype in changes.items() if dtype != param.dtype}
 
@@ -185,12 +186,14 @@ def _meets_buffers(module: nn.Module, param: Tensor) -> bool:
 
 def _follow(model: nn.Module, changes: Changes, everything: bool) -> None:
     """Mend what the new dtypes would break. Half buffers are widened if `everything` is fp32 now."""
+    packed = quantized(model) if everything else ()
     for module in model.modules():
         changed = any(param in changes for param in module.parameters(recurse=False))
         norm = changed and isinstance(module, RunningNorm)  # its statistics must match its parameters
         for name, buffer in own_buffers(module).items():
             if buffer is not None and (
-                (norm and buffer.is_floating_point()) or (everything and buffer.dtype in HALF)
+                (norm and buffer.is_floating_point())
+                or (everything and buffer.dtype in HALF and buffer not in packed)
             ):
                 setattr(module, name, buffer.float())
         if changed and isinstance(module, nn.RNNBase):
@@ -204,13 +207,14 @@ def full_values(adapters: Sequence[Adapter]) -> Callable[[Tensor], Tensor]:
 
 
 def fp32_weights(model: nn.Module, adapters: Sequence[Adapter], ranks: Ranks) -> dict[str, Any]:
-    """A copy of the model's state dict with nothing half in it. Tied entries stay tied."""
+    """A copy of the model's state dict, with what is half widened unless it is quantized. Ties stay."""
     full_value, state = full_values(adapters), model.state_dict(keep_vars=True)
     copies: dict[Tensor, Tensor] = {}
+    packed = quantized(model)
     for value in state.values():
         if isinstance(value, Tensor) and value not in copies:
             full = full_value(value)
-            copies[value] = full.float() if value.dtype in HALF else full.clone()
+            copies[value] = full.float() if value.dtype in HALF and value not in packed else full.clone()
     for adapter in adapters:
         adapter.share_full_values(ranks, copies)
     values = [copies[value] if isinstance(value, Tensor) else value for value in state.values()]
