@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surestep.common.quantized import quantized
 from surestep.common.torch_private import eager
 from surestep.common.transfer import refuse_capture
 from surestep.kernels.records import Clip, Decision
@@ -55,7 +56,7 @@ class Core:
         self.model, self.accumulate, self.mean, self.clip = model, accumulate, mean, clip
         self.engine = engine_for(model, adapters)
         self.precision = precision_named(precision)
-        self.progress = Progress(Schedule(scheduler, [each.optimizer for each in adapters]), max_skips)
+        self.progress = Progress(Schedule(scheduler, [each.optimizer for each in adapters], model), max_skips)
         self.index = ParameterIndex(model, adapters)
         self.engine.admit(self.index)
         self.scaler = Scaler(loss_scale, self.uses_fp16)
@@ -230,7 +231,8 @@ class Core:
     def _rebuild_index(self) -> None:
         index = ParameterIndex(self.model, self.adapters, self.index)
         unscaled = self.scaler.automatic and not self.scaler.rule
-        if unscaled and any(param.dtype == torch.float16 for param in index.everything):
+        fp16 = {param for param in index.everything if param.dtype == torch.float16}
+        if unscaled and fp16 and not fp16 <= quantized(self.model):
             raise RuntimeError(
                 "the model became fp16 after its stepper chose not to scale the loss; cast it first"
             )

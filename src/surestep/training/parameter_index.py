@@ -47,16 +47,17 @@ class ParameterIndex:
         self.defers = bool(deferring)
         self.home = deferring[0] if deferring else torch.device("cpu")  # of the loss scale and the tallies
 
-        self._registries: list[Mapping[str, Any]] = [
-            r for module in model.modules() for r in registries(module)
-        ]
+        found = [registry for module in model.modules() for registry in registries(module)]
+        self._registries = [registry for registry in found if registry]
+        self._empty = [registry for registry in found if not registry]  # most are; they are quick to check
+        self._renamable = [each for each in self._registries if isinstance(each, dict)]  # not TorchScript's
         self._members = self._members_now(adapters)
         self._traits = self._traits_now()
 
     def is_current(self, adapters: Sequence[Adapter]) -> bool:
         members = self._members_now(adapters)
         same = len(members) == len(self._members) and all(map(is_, members, self._members))
-        return same and self._traits == self._traits_now()
+        return same and not any(self._empty) and self._traits == self._traits_now()
 
     def _members_now(self, adapters: Sequence[Adapter]) -> list[Any]:
         return list(
@@ -64,9 +65,9 @@ class ParameterIndex:
         )
 
     def _traits_now(self) -> list[list[Any]]:
-        return [
-            list(map(read, self.everything)) for read in (dtype_of, device_of, attrgetter("requires_grad"))
-        ]
+        reads = dtype_of, device_of, attrgetter("requires_grad")
+        keys = list(map(tuple, self._renamable))  # pruning renames a parameter, and may keep its place
+        return [keys, *(list(map(read, self.everything)) for read in reads)]
 
     def _refuse_strangers(self, adapters: Sequence[Adapter], previous: ParameterIndex | None) -> None:
         strangers = [at for at, param in enumerate(self.optimized) if param not in self.name_of]

@@ -67,11 +67,11 @@ class Progress:
 
     def record(self, report: Report, deferred: bool) -> None:
         if deferred:
-            self._pending = report, self.schedule.advance_undoably()
+            self._pending = report, self.schedule.advance_undoably(self.updates + 1)
             return
         self._count(report)
         if report.applied:
-            self.schedule.advance()
+            self.schedule.advance(self.updates)
         self.check()
 
     def settle(self) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surestep.optim.base import innermost, required_arguments
+from surestep.training.scheduler_state import family, numbered, put, resolved, snapshot
 
 # Where torch's schedulers keep one value for each group.
 _PER_GROUP = "base_lrs", "_last_lr", "lr_lambdas", "max_lrs", "base_momentums", "max_momentums"
@@ -31,69 +31,85 @@ def _reordered(scheduler: Any, state: Any, order: Sequence[int]) -> Any:
     return state
 
 
+def _takes_count(scheduler: Any) -> bool:
+    """Whether it advances by `step_update(updates)`, as timm's do, or by `step()`. Refuses any other."""
+    name = type(scheduler).__name__
+    if not callable(getattr(scheduler, "step", None)):
+        raise ValueError(f"scheduler: a {name} has no step(); give a torch scheduler, or a list of them")
+    if not (needed := required_arguments(scheduler.step)):
+        return False
+    step_update = getattr(scheduler, "step_update", None)
+    if not callable(step_update) or len(required_arguments(step_update)) != 1:
+        raise ValueError(
+            f"scheduler: {name}.step needs `{needed[0]}`, which a stepper does not have; "
+            "leave it out, and step it yourself"
+        )
+    if getattr(scheduler, "t_in_epochs", False):
+        raise ValueError(
+            f"scheduler: this {name} counts epochs, so updates would never move it; build it with "
+            "t_in_epochs=False (step_on_epochs=False in timm's factory), or leave it out and step it yourself"
+        )
+    return True
+
+
 class Schedule:
-    def __init__(self, scheduler: Any, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, scheduler: Any, optimizers: Sequence[Optimizer], model: nn.Module) -> None:
         self.schedulers: list[Any] = (
             [] if scheduler is None else list(scheduler) if isinstance(scheduler, Sequence) else [scheduler]
         )
-        self._optimizers = list(map(innermost, optimizers))
+        self._optimizers, self._model = list(map(innermost, optimizers)), model
         if len(set(map(id, self.schedulers))) < len(self.schedulers):
             raise ValueError("scheduler: one is listed twice, so it would advance twice; list it once")
+        self._counted = list(map(_takes_count, self.schedulers))
         for each in self.schedulers:
-            name = type(each).__name__
-            if not callable(getattr(each, "step", None)):
-                raise ValueError(
-                    f"scheduler: a {name} has no step(); give a torch scheduler, or a list of them"
-                )
-            if needed := required_arguments(each.step):
-                raise ValueError(
-                    f"scheduler: {name}.step needs `{needed[0]}`, which a stepper does not have; "
-                    "leave it out, and step it yourself"
-                )
             driven = getattr(each, "optimizer", None)
             if isinstance(driven, Optimizer) and innermost(driven) not in self._optimizers:
                 raise ValueError(
-                    f"scheduler: this {name} drives another optimizer; build it on the stepper's"
+                    f"scheduler: this {type(each).__name__} drives another optimizer; "
+                    "build it on the stepper's"
                 )
 
     def rates(self) -> list[float | Tensor | None]:
         return [group.get("lr") for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def kinds(self) -> list[str]:
-        return [type(scheduler).__name__ for scheduler in self.schedulers]
+        """Of the schedulers, and then of those that they hold. `state` has the same order."""
+        return [type(scheduler).__name__ for scheduler, _ in family(self.schedulers)]
 
     def state(self) -> list[Any]:
-        return [s.state_dict() if hasattr(s, "state_dict") else {**vars(s)} for s in self.schedulers]
+        return numbered(family(self.schedulers))
 
     def load(self, states: Sequence[Any], orders: Sequence[Sequence[int]] = ()) -> None:
         """`orders` says, for each group of each optimizer, which number it had when `states` were taken."""
-        for scheduler, state in zip(self.schedulers, states, strict=True):
+        members = [scheduler for scheduler, _ in family(self.schedulers)]
+        for scheduler, state in zip(members, states, strict=True):
             for optimizer, order in zip(self._optimizers, orders, strict=False):
                 if innermost(getattr(scheduler, "optimizer", optimizer)) is optimizer:
                     state = _reordered(scheduler, state, order)
-            getattr(scheduler, "load_state_dict", vars(scheduler).update)(state)
+            put(scheduler, resolved(state, members))
 
     def snapshot(self) -> Callable[[], None]:
         """Returns a function that puts the schedulers back as they are now."""
-        states = [
-            deepcopy(s.state_dict()) if hasattr(s, "state_dict") else {**vars(s)} for s in self.schedulers
-        ]
-        return lambda: self.load(states)
+        return snapshot(self.schedulers, [self._model, *self._optimizers])
 
-    def advance(self) -> None:
-        for scheduler in self.schedulers:
-            scheduler.step()
+    def advance(self, updates: int) -> None:
+        """`updates` counts the applied ones, with that which has just been made."""
+        for scheduler, counted in zip(self.schedulers, self._counted, strict=True):
+            if counted:
+                scheduler.step_update(updates)
+            else:
+                scheduler.step()
 
-    def advance_undoably(self) -> Callable[[], None]:
+    def advance_undoably(self, updates: int) -> Callable[[], None]:
         """Advance before it is known that the update was applied. Returns a function that undoes it."""
-        groups = (
-            [group for each in self._optimizers for group in each.param_groups] if self.schedulers else []
-        )
+        if not self.schedulers:
+            return _nothing
+        groups = [group for each in self._optimizers for group in each.param_groups]
         undo = self.snapshot()
         before = [
             {k: v.clone() if isinstance(v, Tensor) else v for k, v in group.items()} for group in groups
         ]
-        self.advance()
+        self.advance(updates)
         after = [{**group} for group in groups]
 
         def take_back() -> None:
@@ -108,3 +124,7 @@ class Schedule:
                         group[key] = value
 
         return take_back
+
+
+def _nothing() -> None:
+    pass
