@@ -4,15 +4,43 @@ from __future__ import annotations
 
 import logging
 import math
+import unicodedata
 from collections.abc import Sequence
 from functools import cache
 from numbers import Integral, Real
 
+# Controls, invisible formatting such as a change of direction, lone surrogates, and line breaks.
+_UNPRINTABLE = "Cc", "Cf", "Cs", "Zl", "Zp"
+
+
+def printable(text: str, encoding: str = "utf-8") -> str:
+    """`text` on one line, with "?" for whatever would steer a terminal, or is beyond its encoding."""
+    if not text.isprintable():
+        text = "".join("?" if unicodedata.category(each) in _UNPRINTABLE else each for each in text)
+    return text.encode(encoding, "replace").decode(encoding)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.expandtabs(2).split("\n")))
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if (harmless := printable(message)) != message:
+        record.msg, record.args = harmless, ()
+    return True
+
+
 log = logging.getLogger("surestep")
+log.addFilter(_make_printable)
 
 
 class CheckpointError(ValueError):
     """A checkpoint is damaged, foreign, newer or of another run; or a state could not be loaded if saved."""
+
+    def __str__(self) -> str:
+        """The message may quote a file that anyone could have written."""
+        return printable_lines(super().__str__())
 
 
 class DivergenceError(FloatingPointError):
@@ -31,7 +59,7 @@ def log_once(message: str) -> None:
 
 def listing(names: Sequence[str], most: int = 5) -> str:
     """The first few of `names`, for a message."""
-    shown = ", ".join(names[:most])
+    shown = printable(", ".join(names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 

@@ -385,3 +385,14 @@ assert not {"plotly", "pydantic"} & sys.modules.keys()
 """
     python("-c", script, path)
     assert len(lines(path, "update")) == 1
+
+
+@pytest.mark.parametrize(
+    "tail", [b"[" * 100_000, b'{"a":' * 50_000, bytes(1 << 22)], ids=["lists", "dicts", "NULs"]
+)
+def test_a_last_line_of_rubbish_is_dropped_however_deep_or_long(path, tmp_path, monkeypatch, tail):
+    monkeypatch.setattr(logfile, "_BLOCK", 64)  # at which a quadratic search would take minutes
+    session(path, 0, 3, tmp_path / "saved.pt")
+    path.write_bytes(path.read_bytes() + tail)
+    session(path, 3, 4, tmp_path / "saved.pt")
+    assert [update["updates"] for update in lines(path, "update")] == [1, 2, 3, 4]

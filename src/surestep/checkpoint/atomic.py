@@ -8,8 +8,8 @@ import shutil
 import sys
 import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -49,6 +49,22 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+@contextmanager
+def watching(path: Path) -> Iterator[Callable[[], bool]]:
+    """A function that says whether another file has taken the place of `path` since the block began."""
+    with ExitStack() as stack:
+
+        def identity() -> tuple[int, int] | None:
+            try:  # it stays open, or the system could give its number to a later draft
+                status = os.fstat(stack.enter_context(open(path, "rb")).fileno())
+            except OSError:
+                return None
+            return status.st_dev, status.st_ino
+
+        before = identity()
+        yield lambda: identity() != before
 
 
 def _uncache(path: Path) -> None:

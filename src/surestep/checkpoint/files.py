@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from surestep.checkpoint import archive, folder, header, spread, weights
+from surestep.checkpoint.atomic import watching
 from surestep.checkpoint.state import Loading, about, gather, whole_or_absent
 from surestep.checkpoint.values import plain, revived
 from surestep.common import rng
@@ -15,6 +16,8 @@ from surestep.errors import CheckpointError
 from surestep.parallel.ranks import Ranks
 from surestep.parallel.shards import any_sharded
 from surestep.training.core import Core
+
+_ATTEMPTS = 20  # to read a checkpoint that another process keeps replacing
 
 
 def save(file: Path, cores: Sequence[Core], extra: Any, frozen: bool) -> None:
@@ -34,8 +37,27 @@ def save(file: Path, cores: Sequence[Core], extra: Any, frozen: bool) -> None:
 
 
 def read(path: Path, ranks: Ranks, cores: Sequence[Core] = ()) -> dict[str, Any]:
-    """The checked content of a file or a folder."""
-    if any(ranks.values(path.is_dir())):
+    """The checked content of a file or a folder, all from one save.
+
+    torch opens a path several times, so a read that another process's save has overtaken starts again.
+    """
+    for _ in range(_ATTEMPTS):
+        is_folder = any(ranks.values(path.is_dir()))
+        with watching(folder.index_of(path) if is_folder else path) as replaced:
+            try:
+                content = _read_once(path, is_folder, ranks, cores)
+            except Exception:  # on every rank
+                if not any(ranks.values(replaced())):
+                    raise
+            else:
+                if not any(ranks.values(replaced())):
+                    return content
+                del content
+    raise CheckpointError(f"replaced during each of {_ATTEMPTS} attempts to read it; save it less often")
+
+
+def _read_once(path: Path, is_folder: bool, ranks: Ranks, cores: Sequence[Core]) -> dict[str, Any]:
+    if is_folder:
         return spread.read(path, ranks, cores)
     with ranks.together():
         return archive.read(path)

@@ -35,6 +35,11 @@ def is_ours(path: Path) -> bool:
     return path.is_dir() and any(path.glob(_SAVES))
 
 
+def index_of(path: Path) -> Path:
+    """The file that each save replaces."""
+    return path / _INDEX
+
+
 def write(path: Path, ranks: Ranks, tensors: dict[str, Tensor]) -> None:
     """Of a plain tensor that several ranks give under one key, any one copy is kept."""
     import torch.distributed.checkpoint as dcp

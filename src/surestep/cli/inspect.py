@@ -14,6 +14,7 @@ from torch import Tensor
 
 from surestep.checkpoint import files, folder
 from surestep.checkpoint.state import about
+from surestep.cli.terminal import fail, say
 from surestep.errors import CheckpointError, listing
 from surestep.parallel.ranks import Ranks
 
@@ -29,10 +30,9 @@ def inspect(path: Annotated[Path, typer.Argument(help="A file or folder that sur
         with about(path):
             content = files.read(path, Ranks())
     except (CheckpointError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from None
+        fail(str(error))
     for label, text in _rows(path, content):
-        typer.echo(f"{label:<12} {text}".rstrip())
+        say(f"{label:<12} {text}".rstrip())
 
 
 def _rows(path: Path, content: dict[str, Any]) -> Iterator[Row]:
@@ -46,7 +46,8 @@ def _rows(path: Path, content: dict[str, Any]) -> Iterator[Row]:
     yield "extra", "none" if extra is None else keys
     for number, trained in enumerate(content["trained"]):
         if len(content["trained"]) > 1:
-            yield "\nstepper", f" {number}"
+            yield "", ""
+            yield "stepper", str(number)
         yield from _progress(trained["stepper"])
         yield from _optimizers(trained["stepper"])
         yield from _contents(trained["model"], trained["stepper"])

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from surestep.errors import printable_lines
 from surestep.optim.precision import Model, as_module
 from surestep.stepper import Stepper
 
@@ -28,4 +29,5 @@ def build(model: Model, config: Mapping[str, Any] | str | os.PathLike[str]) -> S
         content = files.read(Path(config)) if isinstance(config, str | os.PathLike) else config
         return assembly.stepper(model, files.plain(content))
     except ValueError as error:
-        raise ValueError(f"{config if is_file else 'config'}: {error}") from error.__cause__
+        message = printable_lines(f"{config if is_file else 'config'}: {error}")  # it may quote the file
+        raise ValueError(message) from error.__cause__

@@ -13,6 +13,8 @@ from typing import Any
 from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from surestep.errors import printable
+
 if sys.version_info >= (3, 11):
     import tomllib
 else:
@@ -75,7 +77,7 @@ def join(key: str, part: object) -> str:
     """The key of an entry inside `key`, as messages spell it: `groups[0].match`."""
     if isinstance(part, int):
         return f"{key}[{part}]"
-    return f"{key}.{part}" if key else str(part)
+    return printable(f"{key}.{part}" if key else str(part))
 
 
 def _check_size(values: int, depth: int) -> None:

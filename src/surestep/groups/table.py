@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surestep.errors import listing
+from surestep.errors import listing, printable
 
 _COLUMNS = ("group", "tensors", "elements", "frozen", "lr", "weight_decay", "parameters")
 
@@ -26,7 +26,8 @@ def describe(groups_or_optimizer: Sequence[Mapping[str, Any]] | torch.optim.Opti
         tensors, names = _contents(number, group)
         everything += tensors
         rates = (f"{float(group[key]):g}" if group.get(key) is not None else "-" for key in _COLUMNS[4:6])
-        rows.append((str(group.get("name", number)), *_counts(tensors), *rates, listing(names, 2)))
+        name = printable(str(group.get("name", number)))
+        rows.append((name, *_counts(tensors), *rates, listing(names, 2)))
     rows.append(("total", *_counts(everything), "", "", ""))
 
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from surestep.errors import listing
+from surestep.errors import listing, printable
 from surestep.insight.tracing.rerun import Result
 from surestep.insight.tracing.sites import Site
 from surestep.insight.tracing.tracer import Origin
@@ -121,7 +121,8 @@ def _fault(evidence: Evidence, origin: Origin, cause: str) -> str:
     verb = "enters" if cause in ("batch", "weight", "buffer", "unknown") else "starts in"
     rank = "" if result.rank is None else f", on rank {result.rank}"
     title = f"{origin.bad} {verb} the {site.phase} pass of {_place(site)}{rank}"
-    return "\n".join([title, *(f"  {label:8} {text}" for label, text in rows.items() if text)])
+    lines = [title, *(f"  {label:8} {text}" for label, text in rows.items() if text)]
+    return "\n".join(map(printable, lines))
 
 
 def _story(evidence: Evidence, origin: Origin, cause: str) -> tuple[str, str]:

@@ -93,15 +93,20 @@ def _check_ours(path: Path) -> None:
 
 def _mend(file: BinaryIO) -> None:
     """Drop a last line that was cut off, or end one that lacks only its newline."""
-    start, tail = file.seek(0, os.SEEK_END), b""
-    while start and b"\n" not in tail:
-        size = min(start, _BLOCK)
-        start = file.seek(start - size)
-        tail = file.read(size) + tail
-    if last := tail.rpartition(b"\n")[2]:
+    start = file.seek(_last_line(file))
+    if last := file.read():
         try:
             json.loads(last)
-        except ValueError:
-            file.truncate(start + len(tail) - len(last))
+        except (ValueError, RecursionError):
+            file.truncate(start)
         else:
             file.write(b"\n")
+
+
+def _last_line(file: BinaryIO) -> int:
+    """Where the text after the last newline starts. A crash can leave megabytes of NULs there."""
+    for stop in range(file.seek(0, os.SEEK_END), 0, -_BLOCK):
+        start = file.seek(max(stop - _BLOCK, 0))
+        if (at := file.read(stop - start).rfind(b"\n")) >= 0:
+            return start + at + 1
+    return 0

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from surestep.common.dtypes import HALF
+from surestep.errors import printable
 from surestep.optim.gradients import gradients_of
 from surestep.optim.sums import Sums
 from surestep.training.parameter_index import ParameterIndex
@@ -54,7 +55,7 @@ class GradientHooks:
                     continue
                 if not (isinstance(gradient, Tensor) and gradient.shape == true[name].shape):
                     raise RuntimeError(
-                        f"a gradient hook replaced {name} with something other than a tensor of shape "
-                        f"{tuple(true[name].shape)}; edit it in place, with zero_() to cancel it"
+                        f"a gradient hook replaced {printable(name)} with something other than a tensor of "
+                        f"shape {tuple(true[name].shape)}; edit it in place, with zero_() to cancel it"
                     )
                 true[name].copy_(gradient)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
 from rich.console import Console
@@ -13,6 +12,7 @@ from rich.text import Text
 
 from surestep import Report
 from surestep.cli.demo.curve import Curve
+from surestep.errors import printable
 
 _RECIPES = {
     "surestep": "surestep.guarded_step",
@@ -99,6 +99,4 @@ class Screen:
         self._console.print(Padding(what, (0, 0, 0, 2), expand=False))
 
     def _literal(self, text: str) -> str:
-        """`text` with "?" for whatever would steer the terminal, or is beyond its encoding."""
-        harmless = "".join("?" if unicodedata.category(c) in ("Cc", "Cf", "Zl", "Zp") else c for c in text)
-        return harmless.encode(self._console.encoding, "replace").decode(self._console.encoding)
+        return printable(text, self._console.encoding)
