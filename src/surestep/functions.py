@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from surestep.checkpoint import files
+from surestep.common.signals import uninterrupted
 from surestep.insight import diagnosis
 from surestep.insight.finding import Finding
 from surestep.stepper import Stepper, core_of
@@ -34,7 +35,7 @@ def load(path: str | os.PathLike[str], stepper: Stepper | Sequence[Stepper]) -> 
 
     A damaged, foreign, newer or mismatched file raises `CheckpointError`, and changes nothing.
     """
-    return files.load(_path(path), _cores(stepper))
+    return uninterrupted(files.load, _path(path), _cores(stepper))
 
 
 def diagnose(stepper: Stepper, loss_fn: LossFunction[Batch], batch: Batch) -> Finding:

@@ -53,7 +53,7 @@ class Loop(Generic[Batch]):
             with self._core.forward(turn.last):
                 result = self._loss_fn(batch)
         except BaseException:
-            self._core.discard()
+            self._core.drop_window()
             raise
         loss, weight = loss_and_weight(result)
         self._core.backward(loss, 0.0 if turn.filler else weight, {})

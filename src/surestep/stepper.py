@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
@@ -11,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from surestep.checkpoint.state import gather, restore
-from surestep.errors import count
+from surestep.errors import count, log
 from surestep.loop import Loop
 from surestep.loss_scale import LossScale
 from surestep.optim.adapters import adapt_all
@@ -72,6 +74,13 @@ class Stepper:
             max_skips=max_skips,
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and "_core" in vars(self):
+            log.warning("assigning stepper.%s changes nothing; pass %s= to a new Stepper", name, name)
+            if hasattr(type(self), name):  # a property, which goes on telling the value in use
+                return
+        super().__setattr__(name, value)
+
     @property
     def accumulate(self) -> int:
         """Micro-batches in a window. It may be assigned at any time."""
@@ -80,6 +89,37 @@ class Stepper:
     @accumulate.setter
     def accumulate(self, value: int) -> None:
         self._core.accumulate = _window_length(value)
+
+    @property
+    def clip_norm(self) -> float | None:
+        """The largest norm of the true gradient. It may be assigned between updates."""
+        return _limit(self._core.clip.norm)
+
+    @clip_norm.setter
+    def clip_norm(self, value: float | None) -> None:
+        self._core.clip = clipping(value, self._core.clip.norm_type, self.clip_value)
+
+    @property
+    def clip_value(self) -> float | None:
+        """The largest magnitude of an element of the true gradient. It may be assigned between updates."""
+        return _limit(self._core.clip.value)
+
+    @clip_value.setter
+    def clip_value(self, value: float | None) -> None:
+        self._core.clip = clipping(self.clip_norm, self._core.clip.norm_type, value)
+
+    @property
+    def backward_scale(self) -> Tensor:
+        """The gradient that the running backward pass started from, as a 0-dim tensor.
+
+        An autograd function that injects a gradient of its own multiplies it by this.
+        """
+        if (seed := self._core.window.seed) is None:
+            raise RuntimeError(
+                "backward_scale: this stepper is running no backward pass; read it inside the backward of "
+                "the autograd function, since it changes with every micro-batch"
+            )
+        return seed
 
     @property
     def updates(self) -> int:
@@ -126,15 +166,19 @@ class Stepper:
 
     def step(self, loss: Tensor, weight: float | Tensor = 1.0, **options: Any) -> Report | None:
         """`backward`, and then `flush` if the window is full."""
-        self.backward(loss, weight, **options)
-        return self.flush() if self._core.window_is_full else None
+        try:
+            self.backward(loss, weight, **options)
+            return self.flush() if self._core.window_is_full else None
+        except (KeyboardInterrupt, SystemExit):
+            self._core.drop_window()  # wherever it came, or a full window might be left open
+            raise
 
     def flush(self) -> Report | None:
         """End the window now, with an update that is applied or skipped. None if it is empty."""
         return self._core.update() if self._core.window.micro_batches else None
 
     def discard(self) -> None:
-        """Drop the open window: its gradients, and what it did to norm layers' running statistics."""
+        """Drop the open window: its gradients, and what it wrote to the model's buffers."""
         self._core.discard()
 
     def run(self, batches: Iterable[Batch], loss_fn: LossFunction[Batch]) -> Iterator[Report]:
@@ -166,6 +210,14 @@ class Stepper:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take a copy of a state, before or after the model's. A `CheckpointError` changes nothing."""
         restore(self._core, state)
+
+
+# The constructor's arguments that cannot be assigned later.
+_FIXED = inspect.signature(Stepper).parameters.keys() - {"accumulate", "clip_norm", "clip_value"}
+
+
+def _limit(bound: float) -> float | None:
+    return None if bound == math.inf else bound
 
 
 def _window_length(accumulate: object) -> int:

@@ -88,6 +88,7 @@ class State(TypedDict):
     loss_scale: LossScale
     window: Window | None
     running_stats: Tensors
+    buffers: NotRequired[Tensors]
     agreement: NotRequired[Agreement]
 
 

@@ -10,6 +10,7 @@ from surestep.checkpoint import header, optimizers
 from surestep.checkpoint.matching import Names, match, match_kinds, shapes
 from surestep.checkpoint.values import plain, revived
 from surestep.common.dtypes import HALF
+from surestep.common.signals import uninterrupted
 from surestep.errors import CheckpointError
 from surestep.parallel.shards import cut_like, local
 from surestep.training.core import Core
@@ -25,13 +26,12 @@ _HALF = {dtype_name(dtype): dtype for dtype in HALF}
 
 def gather(core: Core) -> dict[str, Any]:
     """The state. Its large tensors are the live ones, not copies."""
+    core.refuse_if_torn()
     core.rest()
-    if core.window.micro_batches:
-        with core.working():
-            core.window.verify(core.index)
-            core.window.remember()
+    core.verify_window()
     names, index = Names(core.model), core.index
     gathered = [optimizers.gather(adapter, names) for adapter in core.adapters]
+    others = core.stats.others.state() if core.window.micro_batches else {}
     return {
         **header.header(header.STATE),
         "ranks": core.engine.ranks.size,
@@ -52,10 +52,15 @@ def gather(core: Core) -> dict[str, Any]:
         "loss_scale": core.scaler.state(),
         "window": (window := core.window.state(index)) and window | {"metrics": core.metrics.state()},
         "running_stats": {names.of[buffer]: saved for buffer, saved in core.stats.state().items()},
+        **({"buffers": {names.of[buffer]: saved for buffer, saved in others.items()}} if others else {}),
     }
 
 
 def restore(core: Core, state: Any) -> None:
+    uninterrupted(_restore, core, state)
+
+
+def _restore(core: Core, state: Any) -> None:
     core.rest()
     with about("state"):
         with core.engine.ranks.together():
@@ -167,6 +172,9 @@ class Loading:
         core.window.agree(state.get("agreement"))
         stats = {self.names.tensors[name]: saved for name, saved in self.stats.items()}
         core.stats.load(stats, bool(self.window), model_loaded)
+        others = {self.names.tensors.get(name): saved for name, saved in state.get("buffers", {}).items()}
+        core.stats.others.load({key: saved for key, saved in others.items() if key is not None}, model_loaded)
+        core.torn = None
         core.pending_masters.start(
             (local(self.params[name]), local(self.masters[name]), _HALF[dtype])
             for name, dtype in self.recast.items()

@@ -74,10 +74,7 @@ class Carrier:
         core = core_of(self.stepper)
         if self._ranks.size == 1 or not self.micro_batches or self._is_shared():
             return
-        with core.working():
-            core.window.verify(core.index)
-            core.window.average()
-            core.window.remember()
+        core.verify_window(average=True)
         state = self.stepper.state_dict()
         own = {key: state["window"][key] for key in _TALLIES}
         self._mark_shared(self._ranks.values({"window": own, "agreement": state["agreement"]}))

@@ -6,14 +6,16 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from surestep.common.quantized import quantized
+from surestep.common.signals import uninterrupted
 from surestep.common.torch_private import eager
 from surestep.common.transfer import refuse_capture
+from surestep.errors import log
 from surestep.kernels.records import Clip, Decision
 from surestep.loss_scale import LossScale, Scaler
 from surestep.optim.adapters import Adapter
@@ -31,6 +33,8 @@ from surestep.training.running_stats import RunningStats
 from surestep.training.schedule import Schedule
 from surestep.training.watchers import Update, Watchers
 from surestep.update import stages
+
+Result = TypeVar("Result")
 
 # The core whose model a diagnosis is running, if one is.
 _diagnosed: ContextVar[Core | None] = ContextVar("diagnosed", default=None)
@@ -70,6 +74,7 @@ class Core:
         self.metrics = Metrics(self.engine.ranks)
         self.watchers = Watchers()
         self.pending_masters = PendingMasters()
+        self.torn: str | None = None  # the error that stopped the last update half-way, if one did
         self._busy = False
         self._rebuild_index()
         weakref.finalize(self, self.window.warn_if_open)
@@ -93,7 +98,7 @@ class Core:
 
     def _enter_forward(self, stack: ExitStack, last: bool) -> None:
         if torch.is_grad_enabled():
-            stack.callback(self._after_forward)
+            stack.push(self._after_forward)
             stack.enter_context(self.metrics.forward())
             for context in self.engine.forward(last):
                 stack.enter_context(context)
@@ -113,8 +118,10 @@ class Core:
         return True
 
     @eager
-    def _after_forward(self) -> None:
+    def _after_forward(self, error: type[BaseException] | None, *_: object) -> None:
         self.stats.after_pass()
+        if error and not self.window.micro_batches:
+            self.stats.undo()
 
     def log(self, values: dict[str, Any]) -> None:
         self.metrics.log(values, muted=lambda: self._busy or _diagnosed.get() is not None)
@@ -125,28 +132,33 @@ class Core:
         check_loss(loss)
         if unknown := options.keys() - {"inputs", "retain_graph", "create_graph"}:
             raise ValueError(f"{min(unknown)}=: not an option of backward; it takes inputs and retain_graph")
-        window = self.window
-        if not window.micro_batches:
+        if not self.window.micro_batches:
             self.reindex()
-        weight, logged = checked_weight(weight, self.index), {**self.metrics.pending}
-        with self.working():
-            self.stats.before_backward()
-            if window.micro_batches:
-                window.verify(self.index)
-            else:
-                window.open(self.index, self.accumulate)
-            try:
-                window.add(loss, weight, self.scaler.scale, options)
-            finally:
-                self.stats.after_pass()  # activation checkpointing runs the layers again
-            self.metrics.count(logged, weight, self.index)
+        self._or_drop_window(self._add, loss, checked_weight(weight, self.index), options)
+
+    def _add(self, loss: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
+        logged = {**self.metrics.pending}
+        self.stats.before_backward()
+        if self.window.micro_batches:
+            self.window.verify(self.index)
+        else:
+            self.window.open(self.index, self.accumulate)
+        try:
+            self.window.add(loss, weight, self.scaler.scale, options)
+        finally:
+            self.stats.after_pass()  # activation checkpointing runs the layers again
+        self.metrics.count(logged, weight, self.index)
 
     @eager
     def grad(
         self, outputs: Tensor | Sequence[Tensor], inputs: Any, options: dict[str, Any]
     ) -> tuple[Any, ...]:
-        with self.without_autocast():
-            gradients, overflow = scaled_grad(outputs, inputs, self.scaler.scale, options)
+        outer, self.window.seed = self.window.seed, self.scaler.scale
+        try:
+            with self.without_autocast():
+                gradients, overflow = scaled_grad(outputs, inputs, self.scaler.scale, options)
+        finally:
+            self.window.seed = outer
         self.window.note_overflow(overflow)
         return gradients
 
@@ -155,15 +167,23 @@ class Core:
     @eager
     def update(self, replays: int = 0, replay: Callable[[Report], bool] | None = None) -> Report | None:
         """End the window. A skip that the caller wants to `replay` counts for nothing, and has no report."""
-        with self.working():
+        report: Report | None = uninterrupted(self._update, replays, replay)
+        return report
+
+    def _update(self, replays: int, replay: Callable[[Report], bool] | None) -> Report | None:
+        def end_window() -> Update | None:
             self.progress.check()
             self._catch_up()
             self.pending_masters.finish()
             update = self.judge(replays)
             if replay and replay(update.report):
-                self._close(update.decision)
+                self._close(update)
                 return None
             self.commit(update)
+            return update
+
+        if (update := self._or_drop_window(end_window)) is None:
+            return None
         self.progress.record(update.report, update.deferred)
         return update.report
 
@@ -187,21 +207,35 @@ class Core:
     def commit(self, update: Update) -> None:
         """Apply the update, or skip it, as was decided."""
         self.watchers.tell(update)
-        stages.apply(update.gradients, update.decision, update.deferred)
-        self._close(update.decision)
+        try:
+            stages.apply(update.gradients, update.decision, update.deferred)
+            self._close(update)
+        except BaseException as error:
+            self.torn = repr(error)
+            log.error("%s", self._torn_message())
+            raise
+        self.torn = None
 
-    def _close(self, decision: Tensor) -> None:
-        self.scaler.follow(decision[0])
-        self.stats.close(decision)
+    def _close(self, update: Update) -> None:
+        skipped = bool(self.progress.skips if update.deferred else not update.report.applied)
+        self.scaler.follow(update.decision[0])
+        self.stats.close(update.decision, suspect=skipped)
         self.metrics.close()
-        self.window.decided(decision)
+        self.window.decided(update.decision)
         self.window.clear()
 
     def discard(self) -> None:
+        """Forward passes that no backward pass followed are no window: they may be a recalibration."""
         self.refuse_reentry()
-        self.window.clear()
-        self.stats.close()
-        self.metrics.discard()
+        self.drop_window(undo_buffers=bool(self.window.micro_batches))
+
+    def drop_window(self, undo_buffers: bool = True) -> None:
+        def drop() -> None:
+            self.window.clear()
+            self.metrics.discard()
+            self.stats.undo() if undo_buffers else self.stats.keep()
+
+        uninterrupted(drop)
 
     # Between passes
 
@@ -215,6 +249,18 @@ class Core:
         self.engine.rest()
         self.reindex()
         self.pending_masters.apply()
+
+    def verify_window(self, average: bool = False) -> None:
+        """Check an open window before it is saved. With `average`, make it the same on every rank."""
+
+        def verify() -> None:
+            self.window.verify(self.index)
+            if average:
+                self.window.average()
+            self.window.remember()
+
+        if self.window.micro_batches:
+            self._or_drop_window(verify)
 
     def fp32_weights(self) -> dict[str, Any]:
         """Unlike `rest`, this does not wait for a GPU, and works in a hook or on a model that was rebuilt."""
@@ -254,18 +300,27 @@ class Core:
                 "the stepper was called from inside one of its own hooks; call it from the loop"
             )
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        """For the time of a backward pass or an update. If that fails, the window is dropped."""
+    def refuse_if_torn(self) -> None:
+        if self.torn:
+            raise RuntimeError(f"{self._torn_message()}. Load the last checkpoint, or train on to accept it")
+
+    def _torn_message(self) -> str:
+        return (
+            f"update {self.progress.updates + 1} was stopped half-way by {self.torn}, so the state is torn: "
+            "some weights or moments may have moved and others not, and it cannot be saved"
+        )
+
+    def _or_drop_window(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Call `work`, which is a backward pass or an update. If it fails, the window is dropped."""
         self.refuse_reentry()
         refuse_capture()
-        self._busy = True
         try:
+            self._busy = True
             with self.without_autocast():
-                yield
+                return work(*arguments)
         except BaseException:
             self._busy = False
-            self.discard()
+            self.drop_window()
             self.engine.recover()
             raise
         finally:
@@ -274,14 +329,14 @@ class Core:
     @contextmanager
     def in_diagnosis(self, scale: float) -> Iterator[None]:
         """A loss function may call `forward` and `grad`, at this loss scale, and they leave no trace."""
-        before = self.scaler.scale, self.window.overflow
+        before = self.scaler.scale, self.window.overflow, self.window.seed
         self.scaler.scale = self.scaler.scale.new_tensor(scale)
         token = _diagnosed.set(self)
         try:
             yield
         finally:
             _diagnosed.reset(token)
-            self.scaler.scale, self.window.overflow = before
+            self.scaler.scale, self.window.overflow, self.window.seed = before
 
     def without_autocast(self) -> ExitStack:
         """An enclosing region would change the dtypes of a backward pass, or of Muon's products."""

@@ -67,6 +67,7 @@ class Progress:
 
     def record(self, report: Report, deferred: bool) -> None:
         if deferred:
+            self._pending = report, lambda: None  # it counts even if a scheduler raises
             self._pending = report, self.schedule.advance_undoably(self.updates + 1)
             return
         self._count(report)

@@ -1,4 +1,4 @@
-"""The running statistics of norm layers, which a forward pass changes before anything is decided."""
+"""Undoing what a skipped window wrote to buffers: norm layers' here, and the others in `buffers.py`."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from surestep.common.torch_private import own_buffers, version
 from surestep.kernels.choice import backend_for, partition
 from surestep.kernels.records import Decision, Reason
+from surestep.training.buffers import OtherBuffers
 
 _NAMES = "running_mean", "running_var", "num_batches_tracked"
 _SKIP = torch.tensor(Decision(Reason.EMPTY), dtype=torch.float64, device="cpu")
@@ -27,6 +28,7 @@ class RunningStats:
     """
 
     def __init__(self) -> None:
+        self.others = OtherBuffers()
         self._modules: list[nn.Module] = []
         self.buffers: list[Tensor] = []
         self.saved: list[Tensor] = []
@@ -40,28 +42,42 @@ class RunningStats:
             module for module in model.modules() if own_buffers(module).get("running_var") is not None
         ]
         self._adopt_edits()
+        self.others.watch(model, but={(module, name) for module in self._modules for name in _NAMES})
 
     def before_forward(self) -> None:
         self._adopt_edits()
+        self.others.adopt_edits()
         if not self._open:
             self._restore(_HEAL)  # another network's window may have run a NaN through these layers
+            self.others.open(_HEAL)
         self._open = True
 
     def before_backward(self) -> None:
         if not self._open:
             self._adopt_edits()
+            self.others.note_writes(sure=False)
         self._open = True
         self.after_pass()
 
     def after_pass(self) -> None:
         """Don't mistake the pass's writes for the user's edits. Instance norms and compiled layers write."""
         self._versions, self._awaiting_model = self._versions_now(), False
+        self.others.note_writes()
 
-    def close(self, decision: Tensor = _SKIP) -> None:
-        """End the window: undo it, unless it was applied."""
+    def close(self, decision: Tensor, suspect: bool = False) -> None:
+        """End the window: undo it, unless it was applied. With `suspect`, check constant buffers too."""
         self._adopt_edits()
+        self.others.adopt_edits()
         self._restore(decision)
+        self.others.close(decision, suspect)
         self._open = False
+
+    def undo(self) -> None:
+        self.close(_SKIP, suspect=True)
+
+    def keep(self) -> None:
+        """End the window, and keep what its passes wrote where that is finite."""
+        self.close(_HEAL)
 
     @torch.no_grad()
     def _restore(self, decision: Tensor) -> None:

@@ -91,6 +91,7 @@ class Window:
     def __init__(self) -> None:
         self.sums = Sums()
         self.params: list[Tensor] = []
+        self.seed: Tensor | None = None  # the gradient that the running backward pass started from
         self.clear()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -257,7 +258,11 @@ class Window:
         self._saved = True
 
     def _propagate(self, loss: Tensor, seed: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
-        torch.autograd.backward(loss, seed.to(loss.dtype).to(loss.device).view(loss.shape), **options)
+        self.seed = seed.to(loss.dtype).to(loss.device)
+        try:
+            torch.autograd.backward(loss, self.seed.view(loss.shape), **options)
+        finally:
+            self.seed = None
         unalias_gradients(self.params)  # they are going to be written to
         self.passes += 1
         if isinstance(weight, Tensor) or weight > 0:

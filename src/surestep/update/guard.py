@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep.common.names import optimizer_names
+from surestep.common.signals import uninterrupted
 from surestep.common.torch_private import eager
 from surestep.common.transfer import Readback
 from surestep.errors import log, positive
@@ -60,7 +61,7 @@ def guarded_step(
         settle(_unread.pop(first))
 
     gradients, measurement, decision = stages.judge(adapters, {}, _unscaling(loss_scale), clip)
-    stages.apply(gradients, decision, measurement.decider.defers)
+    uninterrupted(stages.apply, gradients, decision, measurement.decider.defers)
 
     copy = Readback(decision)
 

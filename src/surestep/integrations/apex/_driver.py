@@ -37,7 +37,6 @@ from surestep.update import stages
 from surestep.update.guard import findings, guarded_step
 
 MAX_SKIPS = 50
-_APPLIED = torch.tensor(Decision(), dtype=torch.float64, device="cpu")
 
 drivers: WeakSet[Driver] = WeakSet()
 
@@ -185,10 +184,10 @@ class Driver:
             self._count(None if earlier.applied else earlier.culprits)
         if culprits is None:
             self._outcome = guarded_step(keeper)  # it checks again, since `.grad` may have been edited
-            self._stats.close(_APPLIED)
+            self._stats.keep()
             return
         mark_stepped(self.optimizer)
-        self._stats.close()
+        self._stats.undo()
         scales = ", ".join(f"{each.loss_scale():g}" for each in self.scalers)
         level = logging.WARNING if amp_state.verbosity else logging.DEBUG
         log.log(level, "update skipped: %s; the loss scale is now %s", cause("gradient", culprits), scales)
