@@ -37,7 +37,7 @@ def test_the_contenders_all_make_the_same_updates(rule, dtype):
     weights, gradients = timing.tensors([(700, 600), (7,)], dtype, torch.device("cpu"))
     rule = contenders.RULES[rule]._replace(options={**contenders.RULES[rule].options, "lr": 0.5})
     field = {name: contenders.CONTENDERS[name](weights, rule) for name in ("surestep", "tuned", "usual")}
-    timing.race(field, gradients, rounds=1)
+    timing.time_interleaved(field, gradients, rounds=1)
     assert torch.nn.utils.get_total_norm([g.float() for g in gradients]) > contenders.CLIP * contenders.SCALE
     for name in "surestep", "tuned":
         for param, expected in zip(field[name].params, field["usual"].params, strict=True):
@@ -48,7 +48,7 @@ def assert_same_updates(own, peer, rule, dtype):
     weights, gradients = timing.tensors([(700, 600), (7,)], dtype, torch.device("cpu"))
     rule = contenders.RULES[rule]._replace(options={**contenders.RULES[rule].options, "lr": 0.5})
     field = {"own": own(weights, rule), "peer": peers.PEERS[peer](weights, rule)}
-    timing.race(field, gradients, rounds=1)
+    timing.time_interleaved(field, gradients, rounds=1)
     torch.testing.assert_close(field["own"].params, field["peer"].params)
     assert not torch.equal(field["peer"].params[0], weights[0])
 

@@ -21,7 +21,7 @@ from surestep.parallel.ranks import Ranks
 Row = tuple[str, str]
 
 _CHUNK = 1 << 22  # elements tested at a time, so that a large tensor takes no large copy
-_MOST = 20  # tensors that are listed as not finite
+_MOST_LISTED = 20  # tensors that are listed as not finite
 
 
 def inspect(path: Annotated[Path, typer.Argument(help="A file or folder that surestep.save wrote.")]) -> None:
@@ -57,13 +57,16 @@ def _progress(state: dict[str, Any]) -> Iterator[Row]:
     window, scale = state["window"], state["loss_scale"]
     yield "updates", f"{state['updates']}" + (f", then {state['skips']} skipped" if state["skips"] else "")
     if window:
-        yield "open window", f"{_some(window['micro_batches'], 'micro-batch')} of weight {window['weight']:g}"
+        yield (
+            "open window",
+            f"{_counted(window['micro_batches'], 'micro-batch')} of weight {window['weight']:g}",
+        )
     else:
         yield "open window", "none"
     if scale["dynamic"]:
         yield (
             "loss scale",
-            f"{scale['scale']:.10g}, dynamic, {_some(scale['streak'], 'update')} towards growth",
+            f"{scale['scale']:.10g}, dynamic, {_counted(scale['streak'], 'update')} towards growth",
         )
     else:
         yield "loss scale", "none" if scale["scale"] == 1 else f"{scale['scale']:.10g}, static"
@@ -75,7 +78,7 @@ def _optimizers(state: dict[str, Any]) -> Iterator[Row]:
         yield "optimizer", optimizer["kind"]
         for number, group in enumerate(optimizer["groups"]):
             options, elements = group["options"], sum(prod(shapes.get(n, [0])) for n in group["params"])
-            facts = [_some(len(group["params"]), "tensor"), _some(elements, "element")]
+            facts = [_counted(len(group["params"]), "tensor"), _counted(elements, "element")]
             for key in ("lr", "weight_decay"):
                 if isinstance(value := options.get(key), float | int | Tensor):
                     facts.append(f"{key} {float(value):g}")
@@ -105,22 +108,22 @@ def _contents(model: dict[str, Any], state: dict[str, Any]) -> Iterator[Row]:
             sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
         if sizes:
             by_dtype = ", ".join(f"{_bytes(size)} of {dtype}" for dtype, size in sizes.most_common())
-            yield label, f"{_some(len(distinct), 'tensor')}, {by_dtype}"
+            yield label, f"{_counted(len(distinct), 'tensor')}, {by_dtype}"
         faults += [
-            f"{label}: {name}, {bad:,} of {_some(tensor.numel(), 'element')}"
+            f"{label}: {name}, {bad:,} of {_counted(tensor.numel(), 'element')}"
             for name, tensor in tensors.items()
             if (bad := _not_finite(tensor))
         ]
     if model["left_out"]:
-        yield "left out", _some(len(model["left_out"]), "frozen parameter")
-    for fault in faults[:_MOST] or ["nothing"]:
+        yield "left out", _counted(len(model["left_out"]), "frozen parameter")
+    for fault in faults[:_MOST_LISTED] or ["nothing"]:
         yield "not finite", fault
-    if len(faults) > _MOST:
-        yield "not finite", f"and {len(faults) - _MOST} more"
+    if len(faults) > _MOST_LISTED:
+        yield "not finite", f"and {len(faults) - _MOST_LISTED} more"
 
 
 def _tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Each tensor in nested containers, with the keys that lead to it. Of a sparse one, its values."""
+    """Yield each tensor in nested containers, with its keys. A sparse tensor yields its values."""
     if isinstance(value, Tensor):
         sparse = value.layout != torch.strided
         yield name, (value.coalesce() if value.is_sparse else value).values() if sparse else value
@@ -137,7 +140,7 @@ def _not_finite(tensor: Tensor) -> int:
     return sum(int((~(c.float() if c.itemsize == 1 else c).isfinite()).sum()) for c in chunks)
 
 
-def _some(number: int, noun: str) -> str:
+def _counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 

@@ -10,7 +10,15 @@ from torch import nn
 
 from surestep.config.optimizers import OptimizerPlan
 from surestep.config.schedulers import schedulers
-from surestep.config.schema import Count, Number, NumberOrInfinity, as_written, blame, checked, fields_of
+from surestep.config.schema import (
+    Count,
+    Number,
+    NumberOrInfinity,
+    as_written,
+    checked,
+    errors_named,
+    fields_of,
+)
 from surestep.loss_scale import DynamicLossScale
 from surestep.optim.precision import PRECISIONS
 from surestep.stepper import Stepper
@@ -39,13 +47,13 @@ _MISPLACED = {
 
 
 def stepper(model: nn.Module, config: object) -> Stepper:
-    """Only the last line can change the model, and `Stepper` checks its arguments before it casts."""
+    """Build the stepper. A bad config leaves the model alone, since the cast follows every check."""
     options = checked("", config, _FIELDS, _MISPLACED)
     plan = OptimizerPlan(options.pop("optimizer"), options.pop("groups", None))
     options["accumulate"] = _accumulate(options.get("accumulate", 1), plan.nominal_accumulate)
     if isinstance(options.get("loss_scale"), dict):
         arguments = checked("loss_scale", options["loss_scale"], fields_of(DynamicLossScale))
-        with blame("loss_scale"):
+        with errors_named("loss_scale"):
             options["loss_scale"] = DynamicLossScale(**arguments)
     optimizer = plan.make(model)
     options["scheduler"] = schedulers(options.get("scheduler"), optimizer)

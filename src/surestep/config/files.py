@@ -1,4 +1,4 @@
-"""From a YAML, TOML or JSON file, however it was saved, to plain data of a bounded size."""
+"""Reads a YAML, TOML or JSON file into plain data of a bounded size."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _TOML_LONG_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n
 
 
 def read(path: Path) -> object:
-    """What the file holds. The parsers make data only: nothing is imported or run."""
+    """Parse the file. The parsers make data only: nothing is imported or run."""
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise ValueError(f"the name must end in {', '.join(_PARSERS)}, which tells the format")
@@ -97,7 +97,7 @@ def _syntax_error(text: str, line: int, problem: str) -> ValueError:
 
 
 class _JsonObject(dict[str, Any]):
-    """Remembers repeated keys, of which the parser would keep the last in silence."""
+    """Records duplicate keys, of which the parser would silently keep the last."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
@@ -134,7 +134,7 @@ def _toml(text: str) -> object:
 
 def _yaml(text: str) -> object:
     try:
-        # Measured as a stream first, which stops at a limit where building the tree would go on.
+        # Check the size on the event stream first, which can stop early. Building the tree cannot.
         depth = 0
         for number, event in enumerate(YAML(typ="safe", pure=True).parse(text)):
             depth += isinstance(event, events.CollectionStartEvent)
@@ -156,7 +156,7 @@ def _yaml(text: str) -> object:
 
 
 def _check_yaml(node: nodes.Node, key: str, depth: int, counter: Iterator[int]) -> None:
-    """Walks the tree with its aliases expanded, for what turning it into dicts would hide."""
+    """Check the node tree, with aliases expanded, for mistakes that converting it to dicts would hide."""
     _check_size(next(counter), depth)
     if isinstance(node, nodes.SequenceNode):
         for index, item in enumerate(node.value):
@@ -167,7 +167,7 @@ def _check_yaml(node: nodes.Node, key: str, depth: int, counter: Iterator[int]) 
             line = f"line {name.start_mark.line + 1}"
             if not isinstance(name, nodes.ScalarNode):
                 raise ValueError(f"{line}: a key must be a name, not a list or a mapping")
-            # In braces, `lr: 0,01` is a rate of 0 followed by a key `01` with no value.
+            # In braces, `lr: 0,01` is a learning rate of 0 followed by a key `01` with no value.
             if seen and name.value[:1].isdigit() and value.value == "":
                 cut, start = seen.popitem()
                 raise ValueError(

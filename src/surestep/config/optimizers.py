@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from surestep import groups, optim
 from surestep.config.files import join
-from surestep.config.schema import Fields, blame, checked, chosen, fields_of
+from surestep.config.schema import Fields, checked, chosen, errors_named, fields_of
 from surestep.groups.builders import Group
 
 _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
@@ -40,14 +40,14 @@ class OptimizerPlan:
             raise ValueError("optimizer.type: LBFGS needs a closure, which a stepper lacks; choose another")
         self._fields = fields_of(self._kind, without=("params",))
         self._options = checked("optimizer", rest, self._fields)
-        self._try("optimizer", {})
+        self._check_options("optimizer", {})
         self._builder, self._arguments = self._grouping(grouping)
 
     @property
     def nominal_accumulate(self) -> int | None:
-        """The window that the groups' decay was scaled for, if it was."""
+        """The `accumulate` that the groups' weight decay was scaled for, if it was scaled."""
         sizes = {name: value for name, value in self._arguments.items() if name.endswith("batch_size")}
-        with blame("groups"):
+        with errors_named("groups"):
             return None if sizes.get("batch_size") is None else groups.nominal_accumulate(**sizes)
 
     def make(self, model: nn.Module) -> Optimizer:
@@ -58,9 +58,9 @@ class OptimizerPlan:
         shared = {
             name: values[name] for name in _SHARED if name in inspect.signature(self._builder).parameters
         }
-        with blame("groups"):
+        with errors_named("groups"):
             made = self._builder(model, **shared, **self._arguments)
-        with blame("optimizer"):
+        with errors_named("optimizer"):
             return self._kind(made, **self._options)
 
     def _grouping(self, section: object) -> tuple[Callable[..., list[Group]], dict[str, Any]]:
@@ -81,12 +81,14 @@ class OptimizerPlan:
         if arguments.get("options"):
             fields = per_group | {"name": (str, None)}
             options = checked(f"{key}.options", arguments["options"], fields, multipliers)
-            self._try(f"{key}.options", {name: options[name] for name in options.keys() & per_group})
+            self._check_options(
+                f"{key}.options", {name: options[name] for name in options.keys() & per_group}
+            )
             arguments["options"] = options
-        with blame(key):
+        with errors_named(key):
             return groups.Rule(**arguments)
 
-    def _try(self, key: str, options: dict[str, Any]) -> None:
-        """Has the optimizer judge some values. torch checks its arguments, but never a group's keys."""
-        with blame(key):
+    def _check_options(self, key: str, options: dict[str, Any]) -> None:
+        """Build an optimizer to check the options. torch checks arguments, but not a group's keys."""
+        with errors_named(key):
             self._kind([torch.zeros(1, 1, device="cpu", requires_grad=True)], **self._options | options)

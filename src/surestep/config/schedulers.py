@@ -8,7 +8,7 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from surestep.config.files import join
-from surestep.config.schema import Count, Fields, Whole, blame, checked, chosen, fields_of
+from surestep.config.schema import Count, Fields, Whole, checked, chosen, errors_named, fields_of
 
 _SCHEDULERS = {
     name: kind
@@ -19,7 +19,7 @@ _REFUSED = {
     lr_scheduler.ReduceLROnPlateau: "needs a metric; make it on stepper.optimizers[0] and step it yourself",
     lr_scheduler.ChainedScheduler: "is written as a list of schedulers",
 }
-# These replace the groups' rates with their own, from the keys given here.
+# These replace the groups' learning rates with their own, from the keys given here.
 _CYCLES = {lr_scheduler.OneCycleLR: ["max_lr"], lr_scheduler.CyclicLR: ["base_lr", "max_lr"]}
 # torch accepts 0 for these and divides by it, in some cases not before the first update.
 _LENGTHS = ("T_max", "step_size", "step_size_up", "total_iters")
@@ -48,7 +48,7 @@ def _scheduler(key: str, section: object, optimizer: Optimizer, *, alone: bool) 
         fields["schedulers"] = (list[Any], ...)
     options = checked(key, rest, fields, {"last_epoch": "a checkpoint restores the place in the schedule"})
     for name, value in options.items():
-        if isinstance(value, float) and value < 0:  # torch would go on to a negative rate
+        if isinstance(value, float) and value < 0:  # torch would go on to a negative learning rate
             raise ValueError(f"{key}.{name}: got {value}; should be 0 or above")
 
     warmup = options.pop("warmup", 0)
@@ -68,7 +68,7 @@ def _scheduler(key: str, section: object, optimizer: Optimizer, *, alone: bool) 
             _scheduler(join(f"{key}.schedulers", index), item, optimizer, alone=False)
             for index, item in enumerate(options["schedulers"])
         ]
-    with blame(key):
+    with errors_named(key):
         scheduler = kind(optimizer, **options)
         if not warmup:
             return scheduler
@@ -76,5 +76,5 @@ def _scheduler(key: str, section: object, optimizer: Optimizer, *, alone: bool) 
 
 
 def _ramp(optimizer: Optimizer, updates: int) -> LRScheduler:
-    """Equal steps that start above zero, so that no update is wasted, and reach 1 just after `updates`."""
+    """A linear warm-up. It starts above zero, so no update is wasted, and reaches 1 just after `updates`."""
     return lr_scheduler.LinearLR(optimizer, start_factor=1 / (updates + 1), total_iters=updates)

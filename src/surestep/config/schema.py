@@ -64,7 +64,7 @@ Flag = Annotated[bool, BeforeValidator(_not_numeric)]
 
 
 def as_written(annotation: Any) -> Any:
-    """The type that takes a value of `annotation` as a config spells it."""
+    """Adapt `annotation` to accept values as a config file spells them."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Union, UnionType):
         choices = tuple(as_written(choice) for choice in arguments if choice is not Tensor)
@@ -125,8 +125,8 @@ def chosen(key: str, section: object, choices: Mapping[str, Choice]) -> tuple[Ch
 
 
 @contextmanager
-def blame(key: str) -> Iterator[None]:
-    """Names the section whose values a constructor refuses. torch's raise several kinds of error."""
+def errors_named(key: str) -> Iterator[None]:
+    """Turn a constructor's error into a ValueError that names the section. torch raises several types."""
     try:
         yield
     except (ValueError, TypeError, ArithmeticError, RuntimeError) as error:
@@ -147,7 +147,7 @@ def _explain(
     fields: Fields,
     elsewhere: Mapping[str, str],
 ) -> str:
-    """One line on one key. An unknown key comes first, as it is often the missing one misspelled."""
+    """Describe one error in one line. An unknown key comes first: it is often a missing key misspelled."""
     faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     name = str(faults[0]["loc"][0])
     key = join(key, name)

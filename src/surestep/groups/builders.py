@@ -10,13 +10,13 @@ from typing import Any
 from torch import nn
 
 from surestep.errors import count
-from surestep.groups.roles import Member, survey
+from surestep.groups.roles import Member, members_of
 
 Group = dict[str, Any]
 
 
 def group(name: str, members: Iterable[Member], weight_decay: float, **options: Any) -> Group:
-    """A torch group. It always states its decay, or AdamW would fill in its own default."""
+    """Make a parameter group. It always sets `weight_decay`, or AdamW would fill in its own default."""
     members = list(members)
     return {
         "name": name,
@@ -29,7 +29,7 @@ def group(name: str, members: Iterable[Member], weight_decay: float, **options: 
 
 
 def not_negative(name: str, value: object) -> float:
-    """`value` as a float, if it is a finite number from 0 up."""
+    """`value` as a float, if it is finite and not negative."""
     if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) < math.inf:
         raise ValueError(f"{name}={value!r}: must be a finite number, 0 or above")
     return float(value)
@@ -38,7 +38,7 @@ def not_negative(name: str, value: object) -> float:
 def no_decay(model: nn.Module, weight_decay: float) -> list[Group]:
     """Two groups: weights and embeddings with `weight_decay`, then norms and biases with none."""
     weight_decay = not_negative("weight_decay", weight_decay)
-    members = survey(model)
+    members = members_of(model)
     return [
         group("decay", (member for member in members if member.decays), weight_decay),
         group("no_decay", (member for member in members if not member.decays), 0.0),
@@ -59,7 +59,7 @@ def yolov5(
     if batch_size is not None:
         accumulate = nominal_accumulate(batch_size, base_batch_size)
         weight_decay *= float(batch_size * accumulate / base_batch_size)
-    members = survey(model)
+    members = members_of(model)
     return [
         group("weights", (member for member in members if member.decays), weight_decay),
         group("norms", (member for member in members if member.role == "norm"), 0.0),

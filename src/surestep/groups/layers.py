@@ -1,4 +1,4 @@
-"""Groups whose rate falls with the distance from the top of the model, for fine-tuning."""
+"""Layer-wise learning rate decay for fine-tuning: the further below the top, the lower the rate."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import nn
 
 from surestep.errors import positive
 from surestep.groups.builders import Group, group, not_negative
-from surestep.groups.roles import Member, survey
+from surestep.groups.roles import Member, members_of
 
 Block = list[nn.Parameter]
 
@@ -29,7 +29,7 @@ def layer_decay(
         raise ValueError(
             f"decay={decay}: would raise the rate towards the input; use at most 1, such as 0.75"
         )
-    members = survey(model)
+    members = members_of(model)
     blocks = _blocks(layers, members)
     names = ["bottom", *(f"block {number}" for number in range(len(blocks))), "top"]
     levels = _levels(members, blocks)

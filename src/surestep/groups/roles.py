@@ -1,4 +1,4 @@
-"""The one walk of a model behind every builder: each parameter once, with its names and its role."""
+"""Lists a model's parameters, each once, with its names and its role. Every builder starts here."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NORM_CLASS = re.compile(r"(Batch|Instance|Layer|Group|RMS)Norm(\dd)?$")
 
 @dataclass
 class Member:
-    """A parameter and what the walk found out about it. A tied one has several names."""
+    """A parameter with its names and its role. A tied one has several names."""
 
     parameter: nn.Parameter
     names: list[str]
@@ -32,7 +32,7 @@ class Member:
         return self.role in ("weight", "embedding")
 
 
-def survey(model: nn.Module) -> list[Member]:
+def members_of(model: nn.Module) -> list[Member]:
     """Every parameter of `model` once, in the model's order."""
     if not isinstance(model, nn.Module):
         raise ValueError(

@@ -12,9 +12,9 @@ from typing import Any
 from torch import nn
 
 from surestep.groups.builders import Group, group, not_negative
-from surestep.groups.roles import ROLES, Member, Role, survey
+from surestep.groups.roles import ROLES, Member, Role, members_of
 
-# What a rule's options cannot set, and what sets it.
+# Keys that a rule's options may not set, each with the argument to use instead.
 _RESERVED = {"lr": "lr_mult", "weight_decay": "decay_mult", "params": "match", "param_names": "match"}
 
 
@@ -25,7 +25,7 @@ class Rule:
     Args:
         match: a glob on the whole name, in which `*` also spans dots. Any name of a tied parameter counts.
         role: `"weight"`, `"embedding"`, `"norm"` or `"bias"`; None for all of them.
-        lr_mult: multiplies the rate.
+        lr_mult: multiplies the learning rate.
         decay_mult: multiplies the weight decay.
         options: other keys of the group, such as `betas`, `master` or `name`.
     """
@@ -61,7 +61,7 @@ def from_rules(model: nn.Module, rules: Iterable[Rule], lr: float, weight_decay:
     lr, weight_decay = not_negative("lr", lr), not_negative("weight_decay", weight_decay)
     if not isinstance(rules, Iterable):
         raise ValueError(f"rules={rules!r}: must be a list of Rule")
-    members = left = survey(model)
+    members = left = members_of(model)
     groups = []
     for number, rule in enumerate(rules):
         if not isinstance(rule, Rule):

@@ -15,8 +15,8 @@ from surestep.recording import thinning
 from surestep.recording.history import Floats, History, Skip
 from surestep.recording.remarks import some, why
 
-RUNS = 1000  # of neighbouring updates, each drawn by its two extremes
-MARKS = 300  # for skips
+BUCKETS = 1000  # a curve is cut into this many buckets, each drawn by its minimum and maximum
+MARKS = 300  # the most skip markers in a chart
 ROWS, CELLS, COLUMNS = 400, 50_000, 500  # of the heat map
 
 BLUE, PALE, RED, AMBER, GREY, GRID = "#2563eb", "#a9c3f7", "#dc2626", "#d97706", "#566173", "#edf0f4"
@@ -31,13 +31,13 @@ TITLES = {
 
 
 def curves(history: History) -> dict[str, go.Figure]:
-    """By title. Only applied updates make the loss and the norm, since only those moved the weights."""
+    """The line charts, by title. The loss and the gradient norm are those of applied updates only."""
     windows = history.windows
     x, applied, skips = windows.number, windows.applied > 0, _skip_marks(history.skips)
     loss, norm = np.where(applied, windows.loss, np.nan), np.where(applied, windows.grad_norm, np.nan)
 
-    losses = _noisy("loss", x, loss)
-    norms = [*_noisy("norm", x, norm), _line("clip_norm", x, windows.clip_norm, AMBER, dash="dash")]
+    losses = _smoothed_line("loss", x, loss)
+    norms = [*_smoothed_line("norm", x, norm), _line("clip_norm", x, windows.clip_norm, AMBER, dash="dash")]
     rates = [_line("rate", x, windows.highest_lr, BLUE)]
     if (windows.lowest_lr < windows.highest_lr).any():
         rates = [_line("highest", x, windows.highest_lr, BLUE), _line("lowest", x, windows.lowest_lr, PALE)]
@@ -93,7 +93,7 @@ def shortened(name: str, most: int) -> str:
 
 
 def _text(text: str) -> str:
-    """Plotly reads tags and entities in every label."""
+    """Escape a label, since Plotly reads HTML tags and entities in it."""
     return html.escape(text, quote=False)
 
 
@@ -118,8 +118,8 @@ def _cells(statistic: str, values: Any) -> go.Heatmap:
     )
 
 
-def _noisy(name: str, x: Floats, y: Floats) -> list[go.Scatter]:
-    """A line, which steps behind its mean once it has too many points to follow."""
+def _smoothed_line(name: str, x: Floats, y: Floats) -> list[go.Scatter]:
+    """Draw a line. One with many points is drawn pale, behind its smoothed mean."""
     known = ~np.isnan(y)
     if (runs := min(int(known.sum()) // 10, 200)) < 20:
         return [_line(name, x, y, BLUE)]
@@ -128,7 +128,7 @@ def _noisy(name: str, x: Floats, y: Floats) -> list[go.Scatter]:
 
 
 def _line(name: str, x: Floats, y: Floats, colour: str, width: float = 1.75, **style: str) -> go.Scatter:
-    kept = thinning.extremes(y, RUNS)
+    kept = thinning.extremes(y, BUCKETS)
     return go.Scatter(
         name=name,
         x=x[kept],
@@ -140,7 +140,7 @@ def _line(name: str, x: Floats, y: Floats, colour: str, width: float = 1.75, **s
 
 
 def _skip_marks(skips: Sequence[Skip]) -> list[go.Scatter]:
-    """In a strip above a chart. Skips that are too close to tell apart share a mark, which counts them."""
+    """Mark skips in a strip above a chart. Close skips share one mark, which counts them."""
     if not skips:
         return []
     first, width = skips[0].number, (skips[-1].number - skips[0].number) // MARKS + 1
@@ -154,14 +154,14 @@ def _skip_marks(skips: Sequence[Skip]) -> list[go.Scatter]:
         yaxis="y2",
         mode="markers",
         marker={"color": RED, "symbol": "triangle-down", "size": 9},
-        hovertext=list(map(_described, near.values())),
+        hovertext=list(map(_hover_text, near.values())),
         hoverinfo="text",
         cliponaxis=False,
     )
     return [marks]
 
 
-def _described(skips: list[Skip]) -> str:
+def _hover_text(skips: list[Skip]) -> str:
     first, last = skips[0].number, skips[-1].number
     where = f"update {first:,}" if first == last else f"updates {first:,} to {last:,}"
     reasons = list(dict.fromkeys(skip.reason for skip in skips))[:3]

@@ -1,4 +1,4 @@
-"""A recording, read into arrays: the one line of updates that led to the last."""
+"""Reads a recording into arrays. Updates that were undone by loading a checkpoint are left out."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class Skip(NamedTuple):
 
 @dataclass
 class Flaws:
-    """What the reader left out, for the page to tell."""
+    """What the reader left out, which the page reports."""
 
     rewinds: list[tuple[int, int]] = field(default_factory=list)  # the update reached, and gone back to
     damaged: list[int] = field(default_factory=list)  # line numbers
@@ -102,9 +102,9 @@ class History(NamedTuple):
 
 
 def read(path: Path) -> History:
-    """Raises `ValueError` for a file that is no recording, is a newer one, or holds no update."""
+    """Read a recording. Raises `ValueError` if the file is not one, has a newer format, or has no update."""
     reader = _Reader()
-    with _opened(path) as file:
+    with _open(path) as file:
         while (first := file.readline(FIRST_LINE)).isspace():
             pass
         try:
@@ -120,8 +120,8 @@ def read(path: Path) -> History:
     return reader.history()
 
 
-def _opened(path: Path) -> TextIO:
-    """A copy that went through an editor or PowerShell may have a byte order mark, or be UTF-16."""
+def _open(path: Path) -> TextIO:
+    """Open a recording. A copy saved by an editor or PowerShell may have a BOM, or be UTF-16."""
     with path.open("rb") as file:
         wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     return path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace")
@@ -192,7 +192,7 @@ class _Reader:
         )
 
     def _rewind(self, number: int) -> None:
-        """The run went back to a checkpoint. What it had done since is no part of its history."""
+        """Drop the updates that were undone when the run went back to a checkpoint."""
         self._flaws.rewinds.append((self._reached, number - 1))
         kept = bisect_left(self._numbers, number)
         del self._numbers[kept:], self._windows[kept * len(Windows._fields) :]
@@ -208,7 +208,7 @@ class _Reader:
         columns[np.isinf(columns)] = np.nan
 
         lists = {id(names): names for _, names, _ in self._samples}
-        # The longest first, so that layers that were thawed later still stand in their order.
+        # The longest first, so that layers that were unfrozen later keep the model's order.
         names = list(dict.fromkeys(n for each in sorted(lists.values(), key=len, reverse=True) for n in each))
         row_of = {name: row for row, name in enumerate(names)}
         rows = {key: np.array([row_of[name] for name in each], np.int64) for key, each in lists.items()}

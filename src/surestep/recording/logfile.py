@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from surestep.errors import log
 
-# Raise it for any change that an earlier version would misread. A new key or kind of line is no such change.
+# Raise it for any change that an earlier version would misread. A new key or kind of line is safe.
 FORMAT = 1
 KIND = "surestep.Recorder"
 
@@ -47,17 +47,17 @@ class Appender:
         self._path, self._failing = path, False
         self._file = open(path, "a+b", buffering=0)  # noqa: SIM115
         try:
-            _mend(self._file)
+            _repair_last_line(self._file)
             self._put([{"kind": KIND, "format": FORMAT}])
         except BaseException:
             self.close()
             raise
 
     def write(self, lines: list[dict[str, Any]]) -> bool:
-        """Whether it worked. A full disk must not end the training, least of all on one rank alone."""
+        """Append lines, and return whether it worked. A full disk must not stop training on any rank."""
         try:
             if self._failing:
-                _mend(self._file)
+                _repair_last_line(self._file)
             self._put(lines)
         except OSError as error:
             if not self._failing:
@@ -91,7 +91,7 @@ def _check_ours(path: Path) -> None:
         raise ValueError(f"path={str(path)!r}: is {error}{advice}") from None
 
 
-def _mend(file: BinaryIO) -> None:
+def _repair_last_line(file: BinaryIO) -> None:
     """Drop a last line that was cut off, or end one that lacks only its newline."""
     start = file.seek(_last_line(file))
     if last := file.read():

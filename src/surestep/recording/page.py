@@ -1,4 +1,4 @@
-"""A recording as one HTML page, which holds all that it needs."""
+"""Renders a recording as one self-contained HTML page."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ from surestep.recording.remarks import Remark
 
 TABLE_ROWS = 2000
 
-_CALM = Remark("note", "Nothing stands out", "No skip, spike, steady clipping or lost gradient was recorded.")
+_NO_REMARKS = Remark(
+    "note", "Nothing stands out", "No skip, spike, steady clipping or lost gradient was recorded."
+)
 
 
 def page(title: str, history: History, remarks: Sequence[Remark]) -> str:
@@ -27,7 +29,7 @@ def page(title: str, history: History, remarks: Sequence[Remark]) -> str:
         facts="".join(f"<div><dt>{label}</dt><dd>{fact}</dd></div>" for label, fact in _facts(history)),
         remarks="".join(
             f'<li class="{level}"><strong>{escape(heading)}</strong> {escape(text)}</li>'
-            for level, heading, text in remarks or [_CALM]
+            for level, heading, text in remarks or [_NO_REMARKS]
         ),
         curves="".join(_card(name, figure) for name, figure in charts.curves(history).items()),
         layers=_card("Layers", charts.heat_map(history)) + _table(history) if history.names else "",

@@ -14,9 +14,9 @@ from surestep.report import cause
 
 ENOUGH = 10  # updates, before anything is called "always" or "typical"
 CLIPPED = 0.9  # the share of updates that is "always"
-COLLAPSE = 256  # how far the scale must fall from one that had worked
-SPIKE, BLOCK = 10, 50  # so many times the median of so many neighbouring updates
-SKIPPING = 0.01  # the share of overflows that is more than a scale's probing
+COLLAPSE = 256  # the factor by which the loss scale must fall from one that had worked
+SPIKE, BLOCK = 10, 50  # a spike is SPIKE times the median of BLOCK neighbouring updates
+SKIPPING = 0.01  # a larger share of overflows is more than dynamic loss scaling explains
 SAMPLES = 3  # how many of the last samples must agree
 UNDERFLOW = 0.5  # the share of a gradient's nonzero elements that is tiny
 
@@ -28,7 +28,7 @@ class Remark(NamedTuple):
 
 
 def remarks(history: History) -> list[Remark]:
-    """The gravest first."""
+    """Everything worth a remark, the most serious first."""
     checks = _stall, _collapse, _skips, _clipping, _no_gradient, _underflow, _spikes, _replays, _flaws
     found = [remark for check in checks for remark in check(history)]
     return sorted(found, key=lambda remark: ("alarm", "warning", "note").index(remark.level))
@@ -55,7 +55,7 @@ def _stall(history: History) -> Iterator[Remark]:
 
 
 def _collapse(history: History) -> Iterator[Remark]:
-    """A scale that is still finding its level has not worked yet, so that fall does not count."""
+    """Warn of a collapsing loss scale. The fall before the first applied update is normal."""
     windows = history.windows
     lone = len(windows.replays) > 1 and windows.replays[-1] and not windows.replays[-2]  # it went back up
     last, worked = windows.loss_scale[-2 if lone else -1], np.flatnonzero(windows.applied)

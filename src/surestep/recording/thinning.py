@@ -1,4 +1,4 @@
-"""Fewer points than a long run has, with everything kept that stands out."""
+"""Downsamples a long run for drawing, and keeps its extremes."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 
 def starts(length: int, most: int) -> NDArray[np.int64]:
-    """Where each of at most `most` even runs of neighbours begins."""
+    """The first index of each of at most `most` buckets of equal size."""
     count = min(length, most)
     return np.arange(count, dtype=np.int64) * length // max(count, 1)
 
 
 def extremes(values: NDArray[Any], runs: int) -> NDArray[np.int64]:
-    """The positions of the lowest and the highest value of each run, and of both ends. NaN is left out."""
+    """The positions of the lowest and the highest value of each bucket, and of both ends. NaN is left out."""
     known = np.flatnonzero(~np.isnan(values))
     if len(known) <= 2 * runs:
         return known

@@ -20,7 +20,7 @@ from surestep.cli.bench.contenders import RULES
 from surestep.cli.bench.host import TENSORS, host_time
 from surestep.cli.bench.layouts import time_layouts
 from surestep.cli.bench.models import MODELS
-from surestep.cli.bench.peers import PEERS, obstacle
+from surestep.cli.bench.peers import PEERS, why_unavailable
 
 _STYLE: dict[str, Any] = {
     "caption_justify": "left",
@@ -140,7 +140,7 @@ def _peers(names: list[str], rules: list[str], device: torch.device, groups: boo
             param_hint="--against",
         )
     for name, rule in product(peers, rules):
-        if why := obstacle(name, RULES[rule], device):
+        if why := why_unavailable(name, RULES[rule], device):
             raise typer.BadParameter(f"{name} {why}", param_hint="--against")
     return peers
 

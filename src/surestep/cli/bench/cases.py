@@ -15,7 +15,7 @@ import torch
 from surestep.cli.bench.contenders import CONTENDERS, RULES, ours
 from surestep.cli.bench.models import MODELS
 from surestep.cli.bench.peers import PEERS, fp16_optimizer
-from surestep.cli.bench.timing import race, tensors
+from surestep.cli.bench.timing import tensors, time_interleaved
 from surestep.kernels.records import PLAIN
 
 DTYPES = {name: dtype for dtype, name in PLAIN.items()}
@@ -23,7 +23,7 @@ _CPU_MODELS = "mobilenet", "resnet50", "gpt2"
 _GPU_MODELS = "resnet50", "gpt2", "llama", "lora"
 
 
-# Bytes of a GPU's memory for each parameter: for all contenders at once, and for the hungriest alone.
+# Bytes of a GPU's memory for each parameter: for all contenders at once, and for the largest alone.
 _TOGETHER, _ALONE = 100, 32
 
 
@@ -49,18 +49,20 @@ def time_case(
     groups: bool = False,
     against: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """`against` names peers, which take the place of the usual contenders."""
+    """Time one case. `against` names peers, which replace the usual contenders."""
     makers = {"surestep": ours, **{name: PEERS[name] for name in against}} if against else dict(CONTENDERS)
     if "fairseq" in against:
         makers["surestep"] = fp16_optimizer
     if groups:
         makers["grouped"] = partial(ours, groups=True)
     together = _fits(model, device, max(_TOGETHER, _ALONE * len(against)))
-    heats = [list(makers)] if together else [[name] for name in makers]
+    batches = [list(makers)] if together else [[name] for name in makers]
     weights, gradients = tensors(MODELS[model](), DTYPES[dtype], device)
     ms: dict[str, float] = {}
-    for heat in heats:
-        ms |= race({name: makers[name](weights, RULES[rule]) for name in heat}, gradients, rounds)
+    for batch in batches:
+        ms |= time_interleaved(
+            {name: makers[name](weights, RULES[rule]) for name in batch}, gradients, rounds
+        )
         gc.collect()  # an optimizer may be part of a cycle
     return {
         "optimizer": rule,

@@ -48,7 +48,7 @@ def ours(weights: list[Tensor], rule: Rule, groups: bool = False) -> Contender:
 
 
 def floor(weights: list[Tensor], rule: Rule) -> Contender:
-    """One pass in place over as many bytes, half of them read and half written."""
+    """The memory floor: one in-place pass that reads and writes as many bytes as the update."""
     memory = torch.ones(sum(map(Tensor.numel, weights)) * rule.moved // 8, device=weights[0].device)
     return Contender([], memory.neg_)
 
@@ -70,7 +70,7 @@ def usual(weights: list[Tensor], rule: Rule) -> Contender:
 
 
 def on_masters(weights: list[Tensor], make: Callable[[list[Tensor]], Step]) -> Contender:
-    """A step that is made for fp32 parameters. Half weights add foreach copies to and from masters."""
+    """Run a step written for fp32 parameters. Half weights add foreach copies to and from masters."""
     masters = copies(weights, torch.float32)
     update = make(masters)
     if weights[0].dtype == torch.float32:

@@ -23,8 +23,8 @@ _REPEATS = 20  # updates in each round
 
 
 @contextmanager
-def _idle_kernels() -> Iterator[None]:
-    """The gpu back end on CPU tensors, doing all but its launches."""
+def _without_launches() -> Iterator[None]:
+    """Run the gpu back end on CPU tensors, with kernel launches turned off."""
     from surestep.kernels import gpu  # not at the top: it needs Triton
 
     class Idle(gpu.GPU):
@@ -36,8 +36,8 @@ def _idle_kernels() -> Iterator[None]:
         yield
 
 
-def _asking(weights: list[Tensor]) -> Contender:
-    """The least that any kernel on raw pointers needs of the host."""
+def _host_floor(weights: list[Tensor]) -> Contender:
+    """The host's floor: only read the addresses and strides that any kernel on raw pointers needs."""
 
     def step() -> None:
         gradients = list(map(grad_of, weights))
@@ -49,11 +49,11 @@ def _asking(weights: list[Tensor]) -> Contender:
 def host_time(rule: Rule, dtype: torch.dtype, rounds: int) -> dict[str, float]:
     """Median microseconds of a guarded step with one tensor and with many; then per tensor, and its floor."""
     weights = [torch.ones(8, 16, dtype=dtype) for _ in range(TENSORS)]
-    field = ours(weights[:1], rule), ours(weights, rule), _asking(weights)
-    times: list[list[float]] = [[] for _ in field]
-    with _idle_kernels():
+    contenders = ours(weights[:1], rule), ours(weights, rule), _host_floor(weights)
+    times: list[list[float]] = [[] for _ in contenders]
+    with _without_launches():
         for _ in range(1 + rounds):
-            for contender, seconds in zip(field, times, strict=True):
+            for contender, seconds in zip(contenders, times, strict=True):
                 for _ in range(_REPEATS):
                     for param in contender.params:  # new tensors, as after a backward pass
                         param.grad = torch.empty_like(param)

@@ -1,4 +1,4 @@
-"""The layouts against each other: the time of an update, and the memory that the process gives each."""
+"""Compares the layouts by the time of an update and by measured memory."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from torch import Tensor
 
 from surestep.cli.bench.contenders import RULES, Contender, ours, tuned
 from surestep.cli.bench.models import MODELS
-from surestep.cli.bench.timing import race, tensors
+from surestep.cli.bench.timing import tensors, time_interleaved
 
 Maker = Callable[[list[Tensor]], Contender]
 
 LAYOUTS = ("fp32", "fp32"), ("split", "fp32"), ("split", "int8"), ("none", "bf16"), ("none", "int8")
 
 
-def _in_use(device: torch.device) -> int | None:
-    """The bytes that the process holds on a device, if the system tells."""
+def _bytes_in_use(device: torch.device) -> int | None:
+    """The bytes that the process holds on a device, or None if the system does not report them."""
     gc.collect()
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
@@ -34,7 +34,7 @@ def _in_use(device: torch.device) -> int | None:
     return None
 
 
-def _started(weights: list[Tensor], gradients: list[Tensor], make: Maker) -> Contender:
+def _after_one_update(weights: list[Tensor], gradients: list[Tensor], make: Maker) -> Contender:
     """A contender after its first update."""
     contender = make(weights)
     for param, gradient in zip(contender.params, gradients, strict=True):
@@ -44,7 +44,7 @@ def _started(weights: list[Tensor], gradients: list[Tensor], make: Maker) -> Con
 
 
 def time_layouts(rule: str, model: str, device: torch.device, rounds: int) -> dict[str, Any]:
-    """For bf16 weights. The bytes are those of weights, gradients and state, after an update."""
+    """Time each layout on bf16 weights, and measure the bytes of its weights, gradients and state."""
     base = RULES[rule]
     makers: dict[str, Maker] = {"tuned": partial(tuned, rule=base)}
     for master, moments in LAYOUTS:
@@ -55,16 +55,15 @@ def time_layouts(rule: str, model: str, device: torch.device, rounds: int) -> di
     ms: dict[str, float] = {}
     contenders, sizes = {}, {}
     for name, make in makers.items():
-        _started(
-            *tensors([(min(count, 1 << 17),)], torch.bfloat16, device), make
-        )  # loads code, starts threads
-        before = _in_use(device)
-        contenders[name] = _started(weights, gradients, make)
-        after = _in_use(device)
+        # A small update first, so that loading code and starting threads is not measured.
+        _after_one_update(*tensors([(min(count, 1 << 17),)], torch.bfloat16, device), make)
+        before = _bytes_in_use(device)
+        contenders[name] = _after_one_update(weights, gradients, make)
+        after = _bytes_in_use(device)
         sizes[name] = None if before is None or after is None else (after - before) / count
-        if device.type == "cuda":  # a GPU is steady enough for turns, and may not hold them all
-            ms |= race(contenders, gradients, rounds)
+        if device.type == "cuda":  # one at a time: a GPU's timing is steady, and all may not fit
+            ms |= time_interleaved(contenders, gradients, rounds)
             contenders.clear()
     if contenders:
-        ms = race(contenders, gradients, rounds)
+        ms = time_interleaved(contenders, gradients, rounds)
     return {"optimizer": rule, "model": model, "parameters": count, "ms": ms, "bytes": sizes}

@@ -16,7 +16,7 @@ from torch import Tensor
 from surestep.cli.bench.contenders import CLIP, SCALE, Contender, Rule, Step, copies, on_masters
 from surestep.optim.gradients import grad_of
 
-_SAMPLES = 2  # fairseq sums the loss over so many, and divides the gradients afterwards
+_SAMPLES = 2  # fairseq sums the loss over this many samples, and divides the gradients afterwards
 _BETAS, _EPS, _DECAY = (0.9, 0.999), 1e-8, 1e-2  # the defaults of torch's AdamW
 
 
@@ -94,7 +94,7 @@ def fairseq(weights: list[Tensor], rule: Rule) -> Contender:
 
 
 def fp16_optimizer(weights: list[Tensor], rule: Rule) -> Contender:
-    """Our side of that race, through the calls that fairseq's trainer makes."""
+    """Our `FP16Optimizer`, called as fairseq's trainer calls it."""
     from surestep.integrations.fairseq import FP16Optimizer  # not at the top: it loads fairseq, if it can
 
     params = copies(weights)
@@ -117,7 +117,7 @@ PEERS: dict[str, Callable[[list[Tensor], Rule], Contender]] = {
 }
 
 
-def obstacle(peer: str, rule: Rule, device: torch.device) -> str | None:
+def why_unavailable(peer: str, rule: Rule, device: torch.device) -> str | None:
     """Why a peer cannot be timed here. Those that need a compiler are tried on one small tensor."""
     if peer in ("deepspeed", "fairseq") and rule.name != "AdamW":
         return "is timed with adamw only"

@@ -19,7 +19,7 @@ WARM_UP = 2  # rounds that are not counted: they compile, and touch fresh pages
 def tensors(
     sizes: Iterable[Size], dtype: torch.dtype, device: torch.device
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Weights, and scaled gradients whose true norm is above the clip."""
+    """Make weights, and scaled gradients whose unscaled norm is large enough to be clipped."""
     generator = torch.Generator(device).manual_seed(0)
     values = [torch.rand(size, generator=generator, device=device).sub_(0.5) for size in sizes]
     return [(0.1 * value).to(dtype) for value in values], [
@@ -27,7 +27,9 @@ def tensors(
     ]
 
 
-def race(contenders: Mapping[str, Contender], gradients: list[Tensor], rounds: int) -> dict[str, float]:
+def time_interleaved(
+    contenders: Mapping[str, Contender], gradients: list[Tensor], rounds: int
+) -> dict[str, float]:
     """The median milliseconds of each, from an idle device to an idle device, host work included."""
     device = gradients[0].device
     wait = torch.get_device_module(device).synchronize

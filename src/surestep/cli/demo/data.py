@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     inputs: Tensor
     targets: Tensor
     tokens: int
-    """The targets that are not padding, which is the weight of the micro-batch."""
+    """The number of targets that are not padding: the sample weight of the micro-batch."""
 
 
 class Corpus:

@@ -14,7 +14,7 @@ def find_device(name: str) -> torch.device:
     try:
         probe = torch.zeros(1, device=name)
         probe.item()  # "meta" makes tensors, but holds no values
-    except (RuntimeError, AssertionError, ImportError):  # which of them depends on the device and the build
+    except (RuntimeError, AssertionError, ImportError):  # the type depends on the device and the build
         raise ValueError(f"--device {name}: this machine has no such device; try --device cpu") from None
     return probe.device
 
@@ -37,7 +37,7 @@ def slowdown(precision: str, device: torch.device) -> float:
 
 @cache
 def _matmul_cost(half: torch.dtype) -> float:
-    """Relative to fp32. It is measured, because a CPU's flags do not say what this build of torch uses."""
+    """Time a matmul relative to fp32. A CPU's flags do not say what this build of torch uses."""
 
     def seconds(dtype: torch.dtype) -> float:
         x, w = torch.ones(512, 128, dtype=dtype), torch.ones(128, 128, dtype=dtype)

@@ -27,7 +27,7 @@ def _launched() -> bool:
 
 @contextmanager
 def first_rank_printing() -> Iterator[None]:
-    """A traceback still shows, since it is printed after this ends."""
+    """Silence every rank but the first. A traceback still shows, since it is printed afterwards."""
     if not _launched() or os.environ["RANK"] == "0":
         yield
         return
@@ -60,7 +60,7 @@ def joined(device: torch.device) -> Iterator[Ranks]:
     try:
         yield Ranks(dist.group.WORLD, device)
     finally:
-        gc.collect()  # what still refers to the group would keep its threads running into the exit
+        gc.collect()  # leftover references to the process group would keep its threads alive at exit
         dist.destroy_process_group()
 
 
@@ -75,7 +75,7 @@ def prepare(
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    # The shards stay fp32, so they are the masters. FSDP2 narrows what it gathers.
+    # The shards stay fp32, so they are the masters. FSDP2 casts the weights as it gathers them.
     policy = MixedPrecisionPolicy(PRECISIONS[precision].trainable, reduce_dtype=torch.float32)
     mesh = init_device_mesh(model.positions.device.type, (dist.get_world_size(),))
     for module in (*model.blocks, model):

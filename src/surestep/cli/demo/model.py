@@ -12,7 +12,7 @@ BYTES = 256
 
 
 def loss_of(model: nn.Module, batch: Batch) -> Tensor:
-    """The mean cross entropy over the batch's tokens. Under DDP, it is the wrapper that has to be called."""
+    """The mean cross entropy over the batch's tokens. Under DDP, pass the wrapper."""
     logits = model(batch.inputs)
     return F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten(), ignore_index=PADDING)
 
@@ -60,7 +60,7 @@ class ByteTransformer(nn.Module):
 
     @torch.no_grad()
     def sample(self, lines: int, *, temperature: float = 0.5, seed: int = 0) -> list[str]:
-        """Lines that the model writes from nothing. torch's global generator is left alone."""
+        """Generate lines with no prompt, without using torch's global random generator."""
         generator = torch.Generator().manual_seed(seed)
         rows = torch.full((lines, 1), NEWLINE)
         for _ in range(CONTEXT - 1):

@@ -30,24 +30,24 @@ class Stopped(Exception):
         self.status = 128 + signal_number  # as a shell reports a signal
 
 
-class Journey:
-    """A run, over however many processes it takes. With no `path` it is never saved."""
+class ResumableRun:
+    """A training run that saves on a signal and resumes in a new process. With no `path` it never saves."""
 
     def __init__(self, path: Path | None, ranks: Ranks) -> None:
         self._path, self._ranks = path, ranks
-        extra = _extra(path, ranks) if path and ranks.value_of(0, path.exists()) else {}
+        extra = _saved_extra(path, ranks) if path and ranks.value_of(0, path.exists()) else {}
         self.options: dict[str, Any] = extra.get("options", {})
         self.position: int = extra.get("position", 0)  # the next micro-batch
         self.seconds: float = extra.get("seconds", 0.0)
         self.reports = [surestep.Report(fields.copy) for fields in extra.get("reports", [])]
 
     def begin(self, stepper: surestep.Stepper, options: dict[str, Any]) -> str:
-        """Load the checkpoint, if there is one. Returns the options that it had other values for."""
+        """Load the checkpoint, if there is one. Returns the saved options that differ from `options`."""
         before, self.options = self.options, options
         if self._path and before:
             surestep.load(self._path, stepper)
         else:
-            self._save(stepper)  # a path that cannot be written must not come to light at the end
+            self._save(stepper)  # fail now, not after training, if the path cannot be written
         return " ".join(f"--{key} {value}" for key, value in before.items() if value != options.get(key))
 
     def train(
@@ -57,7 +57,7 @@ class Journey:
 
         def between(position: int) -> None:
             self.position, self.seconds = position, time.perf_counter() - start
-            # A signal reaches each rank at another moment, and all have to save at the same.
+            # A signal reaches the ranks at different times, but all must save after the same micro-batch.
             if self._path and (number := self._ranks.total(torch.tensor(max(signals, default=0)), True)):
                 self._save(stepper)
                 raise Stopped(
@@ -65,7 +65,7 @@ class Journey:
                     int(number),
                 )
 
-        with _noting((signal.SIGINT, signal.SIGTERM) if self._path else ()) as signals:
+        with _catching_signals((signal.SIGINT, signal.SIGTERM) if self._path else ()) as signals:
             for report in train(model, stepper, corpus, steps, self.position, between):
                 self.reports.append(report)
                 yield report
@@ -82,8 +82,8 @@ class Journey:
             raise CannotSave(f"--checkpoint {self._path}: {error.strerror or error}") from None
 
 
-def _extra(path: Path, ranks: Ranks) -> dict[str, Any]:
-    """What the demo keeps in a checkpoint. It is needed to build the stepper, so before `surestep.load`."""
+def _saved_extra(path: Path, ranks: Ranks) -> dict[str, Any]:
+    """Read the demo's own data from a checkpoint. Building the stepper needs it, before `surestep.load`."""
     try:
         with about(f"--checkpoint {path}"):
             extra = (spread.outline(path, ranks)[0] if path.is_dir() else archive.read(path))["extra"]
@@ -95,8 +95,8 @@ def _extra(path: Path, ranks: Ranks) -> dict[str, Any]:
 
 
 @contextmanager
-def _noting(numbers: tuple[signal.Signals, ...]) -> Iterator[list[int]]:
-    """A handler may run in the middle of an update, so it only takes a note for the loop."""
+def _catching_signals(numbers: tuple[signal.Signals, ...]) -> Iterator[list[int]]:
+    """Collect signals in a list for the loop to check, since a handler may run in the middle of an update."""
     noted: list[int] = []
     with ExitStack() as stack:
         for number in numbers:

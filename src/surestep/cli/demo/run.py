@@ -1,4 +1,4 @@
-"""The demo from start to end: check the options, train, and show what came of it."""
+"""The demo from start to end: check the options, train, and show the results."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ import typer
 
 import surestep
 from surestep.cli.bench.contenders import RULES, ours, tuned, usual
-from surestep.cli.bench.timing import race, tensors
+from surestep.cli.bench.timing import tensors, time_interleaved
 from surestep.cli.demo import launch
 from surestep.cli.demo.data import Corpus
 from surestep.cli.demo.hardware import fast_precision, find_device, slowdown
 from surestep.cli.demo.model import ByteTransformer
-from surestep.cli.demo.resuming import CannotSave, Journey, Stopped
+from surestep.cli.demo.resuming import CannotSave, ResumableRun, Stopped
 from surestep.cli.demo.screen import Screen
 from surestep.cli.demo.text import python_manual, read_text
 from surestep.cli.demo.training import make_stepper
@@ -40,7 +40,7 @@ def run(
     as_json: bool,
 ) -> None:
     with launch.first_rank_printing(), ExitStack() as stack:
-        with _ending_on(ValueError, status=2):
+        with _exit_on(ValueError, status=2):
             engine, device = launch.find_engine(engine), find_device(launch.own_device(device_name))
             ranks = stack.enter_context(launch.joined(device))
         _run(
@@ -71,13 +71,13 @@ def _run(
     record: Path | None,
     as_json: bool,
 ) -> None:
-    with _ending_on(ValueError, status=2):
+    with _exit_on(ValueError, status=2):
         text = python_manual() if path is None else read_text(path)
         backend = surestep.backend(device)
-        journey = Journey(checkpoint, ranks)
+        resumable = ResumableRun(checkpoint, ranks)
         precision = forced_precision
-        if precision is None:  # a timing picks it, and might pick another for the second half of a run
-            precision = journey.options.get("precision") or ranks.value_of(0, fast_precision(device))
+        if precision is None:  # a resumed run keeps its precision, since a new timing might pick another
+            precision = resumable.options.get("precision") or ranks.value_of(0, fast_precision(device))
         if (factor := slowdown(precision, device)) > 2:
             Screen(stderr=True).complain(
                 "warning",
@@ -97,13 +97,13 @@ def _run(
         "precision": precision,
         "seed": seed,
     }
-    with _ending_on(ValueError, status=2):
-        if changed := journey.begin(stepper, options):
+    with _exit_on(ValueError, status=2):
+        if changed := resumable.begin(stepper, options):
             Screen(stderr=True).complain("warning", f"{checkpoint} was saved with {changed}; going on anyway")
         recording = _recording(stepper, record, ranks)
-    reports = journey.train(wrapped, stepper, corpus, steps)
+    reports = resumable.train(wrapped, stepper, corpus, steps)
 
-    with _ending_on((surestep.DivergenceError, CannotSave), status=1), _ending_when_stopped(), recording:
+    with _exit_on((surestep.DivergenceError, CannotSave), status=1), _exit_when_stopped(), recording:
         if as_json:
             for report in reports:
                 typer.echo(json.dumps(report.as_dict()))
@@ -118,11 +118,11 @@ def _run(
                 "device": f"{device}, with the {backend} back end",
             }
             | ({"ranks": f"{ranks.size} under {engine}, each with such a window"} if engine else {})
-            | ({"resumed": f"{checkpoint}, at update {stepper.updates}"} if journey.position else {})
+            | ({"resumed": f"{checkpoint}, at update {stepper.updates}"} if resumable.position else {})
             | ({"record": f"{record}, for `surestep report`"} if record else {})
         )
         screen.follow(reports, steps)
-        screen.losses(journey.reports, journey.seconds)
+        screen.losses(resumable.reports, resumable.seconds)
 
     weights = [(p.full_tensor() if is_sharded(p) else p).detach() for p in model.parameters()]
     with stepper.forward():
@@ -134,7 +134,7 @@ def _run(
 def _recording(stepper: surestep.Stepper, path: Path | None, ranks: Ranks) -> AbstractContextManager[object]:
     if path is None:
         return nullcontext()
-    with ranks.together():  # only the first opens the file
+    with ranks.together():  # only the first rank opens the file
         try:
             return surestep.Recorder(stepper, path)
         except OSError as error:
@@ -145,12 +145,14 @@ def _time_update(weights: list[torch.Tensor]) -> dict[str, float]:
     """Median milliseconds of each recipe, on its own copy of the parameters and on the same gradients."""
     _, gradients = tensors([weight.shape for weight in weights], torch.float32, weights[0].device)
     recipes = {"surestep": ours, "usual": usual, "tuned": tuned}
-    return race({name: make(weights, RULES["adamw"]) for name, make in recipes.items()}, gradients, ROUNDS)
+    return time_interleaved(
+        {name: make(weights, RULES["adamw"]) for name, make in recipes.items()}, gradients, ROUNDS
+    )
 
 
 @contextmanager
-def _ending_on(kind: type[Exception] | tuple[type[Exception], ...], status: int) -> Iterator[None]:
-    """Such an error is the user's to mend, so it gets one line and no traceback."""
+def _exit_on(kind: type[Exception] | tuple[type[Exception], ...], status: int) -> Iterator[None]:
+    """Exit with one line and no traceback on an error that the user can fix."""
     try:
         yield
     except kind as error:
@@ -159,7 +161,7 @@ def _ending_on(kind: type[Exception] | tuple[type[Exception], ...], status: int)
 
 
 @contextmanager
-def _ending_when_stopped() -> Iterator[None]:
+def _exit_when_stopped() -> Iterator[None]:
     try:
         yield
     except Stopped as stop:

@@ -26,7 +26,7 @@ class Screen:
         self._console = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
 
     def complain(self, kind: str, message: str) -> None:
-        """One line, however long."""
+        """Print a message on one line, without wrapping it."""
         self._console.print(Text.assemble((f"{kind}: ", "bold red"), self._literal(message)), soft_wrap=True)
 
     def facts(self, facts: Mapping[str, str]) -> None:
@@ -38,7 +38,7 @@ class Screen:
         self._console.print()
 
     def follow(self, reports: Iterable[Report], steps: int) -> None:
-        """Run the training under a progress bar or, where none can be drawn, print every tenth of it."""
+        """Run the training under a progress bar. Without a terminal, print ten progress lines."""
         live = self._console.is_interactive
         bar = Progress(
             TextColumn("  {task.completed:.0f}/{task.total}", table_column=Column(overflow="crop")),

@@ -28,7 +28,7 @@ def make_stepper(
     accumulate: int,
 ) -> surestep.Stepper:
     optimizer = optimizer or make_optimizer(model)
-    # The rate rises over the first tenth of the run, holds, and falls to zero over the second half.
+    # The learning rate warms up over the first tenth, holds, and decays to zero over the second half.
     scheduler = LambdaLR(optimizer, lambda k: min(10 * (k + 1) / steps, 1, 2 * (1 - k / steps)))
     return surestep.Stepper(
         model, optimizer, precision=precision, accumulate=accumulate, clip_norm=CLIP_NORM, scheduler=scheduler
@@ -52,7 +52,7 @@ def train(
         batch = corpus.batch(n)
         with stepper.forward():
             loss = loss_of(model, batch)
-        # Lines differ in length. With the weight, every token of a window counts the same.
+        # Lines differ in length. With the sample weight, every token of a window counts the same.
         if report := stepper.step(loss, weight=batch.tokens):
             yield report
         n += 1
