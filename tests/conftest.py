@@ -35,10 +35,6 @@ if INTERPRETING and find_spec("triton"):
     interpreter.adjust()
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "backend: uses the `backend` or `gpu` fixture; set for you")
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Keeps the garbage collector off the millions of objects that the imports make."""
@@ -51,10 +47,14 @@ def pytest_collection():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if {"backend", "gpu"} & set(item.fixturenames):
             item.add_marker("backend")
+    if INTERPRETING and find_spec("triton"):
+        needless = interpreter.needless_combinations(items)
+        config.hook.pytest_deselected(items=list(needless))
+        items[:] = [item for item in items if item not in needless]
 
 
 @pytest.fixture(params=BACKENDS)

@@ -189,6 +189,7 @@ def test_the_seed_decides_the_run():
     assert first == again != other
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("charset", ["utf-8", "ascii"])
 def test_every_part_is_shown_in_any_encoding(tmp_path, charset):
     result = demo("--text", saved(tmp_path, PLAIN.encode(), "[red]語.txt"), charset=charset)

@@ -37,6 +37,8 @@ def stop_at(monkeypatch):
     return arrange
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "position"), [(signal.SIGINT, 2), (signal.SIGTERM, 3)])
 def test_a_signal_saves_and_the_same_command_goes_on_exactly(number, position, stop_at, tmp_path):
     whole, handler = demo(tmp_path / "whole.pt", "--json"), signal.getsignal(number)

@@ -350,6 +350,7 @@ def test_a_gradient_penalty_is_traced_through_the_steppers_grad():
 STEPS = [torch.tanh, masked_diagonal, lambda x: x.clone().relu_(), lambda x: F.dropout(x, 0.5), torch.neg]
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from(STEPS), max_size=4), st.sampled_from([root_of_zero, masked_row]), st.data())
 def test_a_fault_is_found_in_whichever_layer_it_is_planted(steps, fault, data):
     at = data.draw(st.integers(0, len(steps)))

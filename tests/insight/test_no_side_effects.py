@@ -44,7 +44,7 @@ def train(precision, kind, interruption):
     )
     reports = []
     for _ in range(6):
-        batch = as_input(torch.randn(5, 4), precision)
+        batch = as_input(torch.randn(3, 4), precision)
         interruption(stepper, model, batch)
         with stepper.forward():
             loss = model(batch)
@@ -65,6 +65,7 @@ def raising(stepper, model, batch):
         diagnose(stepper, lambda x: model(x) + 1 / 0, batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "kind", "interruption"),
     [

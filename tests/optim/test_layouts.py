@@ -61,6 +61,7 @@ def assert_near(state, saved, moments):
 # An optimizer's state dict
 
 
+@pytest.mark.independent_parameters
 @every(LEAN)
 @every_kind
 def test_a_state_dict_is_fp32_and_loads_back_exactly(backend, layout, kind):
@@ -154,6 +155,7 @@ def test_each_group_has_its_own_layout(backend):
 # Checkpoints
 
 
+@pytest.mark.independent_parameters
 @every(LEAN)
 @every_kind
 def test_resume_is_exact(backend, layout, kind, tmp_path):

@@ -52,6 +52,7 @@ def sgd(*params, **options):
     return MasterWeights(torch.optim.SGD(params, lr=1, **options))
 
 
+@pytest.mark.independent_parameters
 @every_foreign
 @every_half
 def test_masters_and_state_are_those_of_training_in_fp32(backend, name, dtype):

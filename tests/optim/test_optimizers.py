@@ -58,6 +58,7 @@ def test_every_public_optimizer_is_in_the_shared_list():
     assert {kind.ours for kind in OPTIMIZERS} == classes - {surestep.MasterWeights}
 
 
+@pytest.mark.independent_parameters
 @every_dtype
 @every_optimizer_and(*VARIANTS)
 def test_weights_and_moments_are_torchs(backend, kind, dtype):
@@ -113,6 +114,7 @@ def test_signature_and_defaults_are_torchs(kind):
     assert ours["master"].default == ours["moments"].default == "fp32"
 
 
+@pytest.mark.independent_parameters
 @every_optimizer
 @pytest.mark.parametrize("option", ["foreach", "fused", "capturable"])
 def test_torchs_choice_of_implementation_is_accepted(backend, kind, option):
@@ -349,6 +351,7 @@ def test_an_infinite_weight_stays_infinite_without_decay(backend, kind):
     assert mask.tolist() == [-torch.inf, 0.0]
 
 
+@pytest.mark.independent_parameters
 @every_optimizer
 @every_dtype
 def test_parameters_keep_their_identity_storage_and_memory_format(backend, kind, dtype):
@@ -361,6 +364,7 @@ def test_parameters_keep_their_identity_storage_and_memory_format(backend, kind,
     assert [(id(p), p.data_ptr(), p.stride(), p.untyped_storage().nbytes()) for p in listed(ours)] == before
 
 
+@pytest.mark.independent_parameters
 @every_optimizer
 @every_dtype
 def test_a_backward_through_a_graph_from_before_the_step_raises(backend, kind, dtype):

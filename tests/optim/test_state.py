@@ -403,6 +403,7 @@ UNUSUAL = {
 }
 
 
+@pytest.mark.independent_parameters
 @every_optimizer
 @pytest.mark.parametrize("oddity", UNUSUAL)
 def test_an_unusual_parameter_beside_a_plain_one_is_updated_as_torch_does(backend, kind, oddity):

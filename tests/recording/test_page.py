@@ -185,6 +185,7 @@ def test_damaged_lines_are_left_out_and_named(tmp_path):
     assert said(tmp_path, lines) == ["warning: 6 damaged lines. Left out: line 5, 6, 7, 8, 9 and 1 more."]
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(-9, 9) | st.just(np.nan), max_size=200), st.integers(1, 20))
 def test_thinning_keeps_the_extremes_and_both_ends(values, runs):
     values = np.array(values)

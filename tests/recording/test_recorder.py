@@ -68,6 +68,7 @@ def test_samples_fall_on_the_first_update_and_on_multiples_whatever_is_skipped(b
     assert [(s["updates"], s["grad_norm"]) for s in lines(path, "sample")] == [(1, [1]), (3, [3]), (6, [6])]
 
 
+@pytest.mark.independent_parameters
 @pytest.mark.parametrize("kind", [surestep.AdamW, torch.optim.AdamW])
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_norms_are_those_of_the_big_batch_in_float64(backend, path, precision, kind):

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import inspect
+from collections import defaultdict
+from itertools import combinations
 
 import triton.language as tl
 from triton.runtime import interpreter
@@ -18,6 +20,27 @@ def adjust():
     _memoize(tl.block_type, "to_ir", key=lambda block, builder: (block.name, id(builder)))
     builder = interpreter.interpreter_builder  # it would work out overflow checks that it then drops
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def needless_combinations(items):
+    """The cases of tests marked `independent_parameters` that are not needed to use every value once."""
+    marked = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("independent_parameters"):
+            marked[item.function].append(item)
+    return {item for cases in marked.values() for item in {*cases} - _covering(cases)}
+
+
+def _covering(cases):
+    """Picks the case with the most unused values until none is left. Unused pairs of values break ties."""
+    values = {case: {(name, id(value)) for name, value in case.callspec.params.items()} for case in cases}
+    pairs = {case: set(map(frozenset, combinations(values[case], 2))) for case in cases}
+    picked, used = set(), set()
+    while any(each - used for each in values.values()):
+        best = max(cases, key=lambda case: (len(values[case] - used), len(pairs[case] - used)))
+        picked.add(best)
+        used |= values[best] | pairs[best]
+    return picked
 
 
 def _check_alignment_hints():

@@ -137,6 +137,7 @@ def test_half_weights_with_autocast_take_any_model_and_fp32_inputs(precision, ma
     assert report.applied and report.grad_norm > 0
 
 
+@pytest.mark.independent_parameters
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_parameters_keep_their_identity_storage_and_memory_format(backend, precision, kind):

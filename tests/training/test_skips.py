@@ -47,6 +47,7 @@ def norm_loss(stepper, model, factor=1.0, fill=None):
         return model(inputs).square().mean() * factor
 
 
+@pytest.mark.independent_parameters
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("reason", ["loss", "gradient", "empty"])
 @pytest.mark.parametrize("second", [surestep.AdamW, torch.optim.AdamW])

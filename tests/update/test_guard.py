@@ -102,6 +102,7 @@ CLIPS = [
 ]
 
 
+@pytest.mark.independent_parameters
 @pytest.mark.parametrize("clip", CLIPS, ids=lambda clip: "-".join(f"{k}={v}" for k, v in clip.items()))
 @pytest.mark.parametrize(
     ("kind", "dtype"),
