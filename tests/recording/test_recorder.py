@@ -312,7 +312,7 @@ def test_a_foreign_or_newer_file_is_refused_and_not_touched(path, name):
 def test_bad_arguments_are_named_before_a_file_is_made(path, tmp_path):
     model, stepper = point()
     for arguments, message in [
-        ((model, path), "stepper: must be a surestep.Stepper, not Point"),
+        ((model, path), "stepper: got a Point; give a surestep.Stepper"),
         ((stepper, None), "path=None"),
         ((stepper, tmp_path), "is not a file"),
         ((stepper, path, 0), "every=0"),
