@@ -16,10 +16,11 @@ from surestep.kernels.records import Clip
 from surestep.optim.adapters import adapt
 from surestep.optim.sums import Sums
 from surestep.update import stages
+from tests.kernels.toy_rules import OPERATIONS, FourMoments, NoMoment, OneMoment, rule_of
 from tests.support import fake_gpu
 from tests.support.layouts import LEAN, options
 from tests.support.optimizers import ADAM, OPTIMIZERS, SGD
-from tests.support.tensors import DTYPES
+from tests.support.tensors import DTYPES, parameter
 
 triton = pytest.importorskip("triton")
 from surestep.kernels import gpu  # noqa: E402
@@ -48,6 +49,8 @@ def launches():
         for kind, layout in product([kind for kind in OPTIMIZERS if kind is not ADAM], LEAN):
             sources = [adapt(kind.make([param], **options(layout))).gather({})]
             stages.apply(sources, number.repeat(4), deferred=True)
+        other = parameter([1.0], param.dtype, grad=[1.0])  # with and without decay: two cases in one kernel
+        surestep.SGD([{"params": [param], "weight_decay": 0.1}, {"params": [other]}], momentum=0.9).step()
         for norm, (factor, veto) in product((1.0, 2.0, 3.0, torch.inf), ((1.0, 0), (number, number.long()))):
             kernels.decide([], factor, veto, Clip(1.0, norm))
         for dtype in *DTYPES, torch.float64, torch.int64:
@@ -93,6 +96,20 @@ def test_every_kernel_compiles_to_wide_accesses_and_few_registers(launches, tmp_
         assert registers <= most, kernel.constants
         if program in ("apply", "add"):  # or it would not round as the interpreter does
             assert not re.search(r"fma\.|\.ftz|\.approx|div\.full", code["ptx"]), kernel.constants
+
+
+@compiling
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_any_rule_compiles_also_with_several_cases_and_with_every_operation(capability):
+    kinds = NoMoment, OneMoment, FourMoments, *map(rule_of, OPERATIONS.values())
+    with fake_gpu.recording_launches("cpu") as launched:
+        for kind in kinds:
+            groups = [{"params": [parameter([1.0], grad=[1.0])], "decay": decay} for decay in (0, 0.1)]
+            kind(groups, a=1.5, b=-2).step()
+    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+    names = [kernel.compile(arguments, target).name for kernel, arguments in launched]
+    assert names == ["prepare", "apply"] * len(kinds)
 
 
 @pytest.fixture

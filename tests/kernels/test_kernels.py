@@ -8,7 +8,7 @@ from torch import nn
 
 import surestep
 from surestep.kernels.choice import backend_for
-from surestep.kernels.records import AdamRow, Decision, Reason, SGDRow
+from surestep.kernels.records import Decision, Reason
 from surestep.kernels.table import CHUNK
 from surestep.optim.sums import Sums
 from tests.support.tensors import DTYPES, HALF, assert_same, short
@@ -133,50 +133,45 @@ def test_an_overflow_is_found_in_every_lane_and_at_the_edges_of_a_chunk(backend,
         assert len(surestep.guarded_step(optimizer, norm_type=norm_type).culprits) == len(params)
 
 
-# Variants of the rules, which are only other coefficients
+# The options that only other libraries' versions of Adam and SGD set
 
 
-def adam64(c, w, gradients):
+def adam64(w, gradients, uncorrected=False, early_eps=False):
     m = v = 0
     for t, g in enumerate(gradients, 1):
-        g = c.sign * g + c.l2 * w
-        m, v = c.beta1 * m + (1 - c.beta1) * g, c.beta2 * v + (1 - c.beta2) * g * g
-        d = (v.sqrt() + c.early_eps) / math.sqrt(1 - c.bias2**t) + c.eps
-        w = (1 - c.lr * c.decay) * w - c.lr / (1 - c.bias1**t) * m / d
+        m, v = 0.9 * m + 0.1 * g, 0.8 * v + 0.2 * g * g
+        first, root = (1, 1) if uncorrected else (1 - 0.9**t, math.sqrt(1 - 0.8**t))
+        d = (v.sqrt() + 0.1) / root if early_eps else v.sqrt() / root + 0.1
+        w = (1 - 0.1 * 0.3) * w - 0.1 / first * m / d
     return w
 
 
-def sgd64(c, w, gradients):
+def sgd64(w, gradients, decay_after_momentum, momentum=0.9, nesterov=False):
     m = 0
-    for t, g in enumerate(gradients, 1):
-        g = c.sign * g + c.l2 * w
-        m = c.momentum * m + (c.first_intake if t == 1 else c.intake) * g
-        w = (1 - c.lr * c.decay) * w - c.lr * (c.of_gradient * g + c.of_momentum * m)
+    for g in gradients:
+        m = momentum * m + g
+        w = (1 - 0.1 * 0.3) * w - 0.1 * (g + momentum * m if nesterov else m)
     return w
 
 
-ADAM = AdamRow(0.1, 1.0, 0.0, 0.0, beta1=0.9, beta2=0.8, bias1=0.9, bias2=0.8, eps=0.1, early_eps=0.0)
-SGD = SGDRow(0.1, 1.0, 0.0, 0.0, momentum=0.9, first_intake=1.0, intake=1.0, of_gradient=0.0, of_momentum=1.0)
-ROWS = {
-    "eps before the bias correction": ADAM._replace(eps=0.0, early_eps=0.1),
-    "no bias correction": ADAM._replace(bias1=0.0, bias2=0.0),
-    "every coefficient of Adam": AdamRow(0.1, -1.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.05, 0.15),
-    "decay after momentum": SGD._replace(decay=0.3),
-    "Nesterov as a look ahead": SGD._replace(of_gradient=1.0, of_momentum=0.9),
-    "every coefficient of SGD": SGDRow(0.1, -1.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8),
-    "no stored momentum": SGDRow(0.1, -1.0, 0.2, 0.3, 0.0, 0.5, 0.6, 0.7, 0.8),
+VARIANTS = {
+    "eps before the bias correction": (adam64, {"early_eps": True}),
+    "no bias correction": (adam64, {"uncorrected": True}),
+    "decay after momentum": (sgd64, {"decay_after_momentum": True}),
+    "the same with Nesterov": (sgd64, {"decay_after_momentum": True, "nesterov": True}),
+    "the same without momentum": (sgd64, {"decay_after_momentum": True, "nesterov": True, "momentum": 0}),
 }
 
 
-@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
-def test_a_row_of_coefficients_gives_its_formula(backend, monkeypatch, row):
+@pytest.mark.parametrize(("formula", "options"), VARIANTS.values(), ids=VARIANTS)
+def test_a_variant_gives_its_formula(backend, formula, options):
     param, gradients = nn.Parameter(torch.randn(21)), torch.randn(3, 21)
-    if isinstance(row, AdamRow):
-        optimizer, formula = surestep.Adam([param]), adam64
+    groups = [{"params": [param], "lr": 0.1, "weight_decay": 0.3, **options}]
+    if formula is adam64:
+        optimizer = surestep.AdamW(groups, betas=(0.9, 0.8), eps=0.1)
     else:
-        optimizer, formula = surestep.SGD([param], momentum=row.momentum), sgd64
-    monkeypatch.setattr(optimizer, "_row", lambda group: row)
-    expected = formula(row, param.detach().double(), gradients.double())
+        optimizer = surestep.SGD(groups, momentum=0.9)
+    expected = formula(param.detach().double(), gradients.double(), **options)
     for param.grad in gradients:
         optimizer.step()
     torch.testing.assert_close(param.detach(), expected.float())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from surestep.kernels.records import Clip, Layout
 from surestep.kernels.table import Integers, Table
+from surestep.kernels.tracing.formula import Groups
 
 
 class Partials(NamedTuple):
@@ -43,10 +44,10 @@ class Backend(Protocol):
     ) -> Tensor:
         """Combine partial sums into a `Decision`. A `veto` other than 0 is a `Reason` to skip anyway."""
 
-    def apply(self, table: Table, layout: Layout, rows: Sequence[Sequence[float]], decision: Tensor) -> None:
-        """Count a step and update the table, unless the decision is to skip. Tags index `rows`.
+    def apply(self, table: Table, layout: Layout, groups: Groups, decision: Tensor) -> None:
+        """Count a step and update the table, unless the decision is to skip. Tags index `groups`.
 
-        A coefficient may be a one-element tensor. Here and in `restore`, the decision may be on any device.
+        An option may be a one-element tensor. Here and in `restore`, the decision may be on any device.
         """
 
     def add(self, table: Table, factor: float | Tensor) -> None:

@@ -36,8 +36,10 @@ def batches(rows: Iterable[int], tensors: Sequence[Tensor], most: int) -> Iterat
 
 
 def reals(tensors: Tensors) -> Tensors:
-    """Of tensors that are all complex, or all not."""
-    return list(map(torch.view_as_real, tensors)) if tensors[0].is_complex() else tensors
+    """Complex tensors as pairs of real numbers. The tensors must be all complex, or all real."""
+    if not tensors[0].is_complex():
+        return tensors
+    return [torch.view_as_real(each if each.layout == torch.strided else each.to_dense()) for each in tensors]
 
 
 def constant(value: float, beside: Sequence[Tensor]) -> Tensor:

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
 from enum import IntEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from surestep.kernels.tracing.formula import Formula
+
+Options = Mapping[str, Any]  # of one parameter group
+Moments = dict[str, Tensor]  # of one parameter, in at least fp32
+
+# An update rule: `update(weight, gradient, state, group, step)` sets the moments, and returns the new weight.
+Update = Callable[[Tensor, Tensor, Moments, Options, float], Tensor]
 
 # The dtypes that kernels read and write, by the name of the format that stores them as they are.
 PLAIN = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -25,7 +35,7 @@ STOCHASTIC = frozenset({"bf16_stochastic", "int8", "uint8"})  # the formats that
 class Layout(NamedTuple):
     """An update rule, and the formats in which its operands are stored. One kernel serves one layout."""
 
-    rule: str
+    formula: Formula
     gradient: str
     weight: str
     moments: tuple[str, ...]
@@ -39,49 +49,6 @@ class Layout(NamedTuple):
 # The columns of a table to apply. A format takes two: its values, and what else it needs (a master, a
 # residue or scales).
 GRADIENT, STEP, SEED, WEIGHT, MOMENTS = 0, 1, 2, 3, 5
-
-
-class AdamRow(NamedTuple):
-    """The coefficients of the Adam rule. At step t:
-
-    g = sign * g + l2 * w
-    m = beta1 * m + (1 - beta1) * g
-    v = beta2 * v + (1 - beta2) * g * g
-    d = (sqrt(v) + early_eps) / sqrt(1 - bias2**t) + eps
-    w = (1 - lr * decay) * w - lr / (1 - bias1**t) * m / d
-
-    With a third moment, the largest v so far takes the place of v in d.
-    """
-
-    lr: float
-    sign: float
-    l2: float
-    decay: float
-    beta1: float
-    beta2: float
-    bias1: float
-    bias2: float
-    eps: float
-    early_eps: float
-
-
-class SGDRow(NamedTuple):
-    """The coefficients of the SGD rule. m is 0 where no moment is stored.
-
-    g = sign * g + l2 * w
-    m = momentum * m + (first_intake at step 1, then intake) * g
-    w = (1 - lr * decay) * w - lr * (of_gradient * g + of_momentum * m)
-    """
-
-    lr: float
-    sign: float
-    l2: float
-    decay: float
-    momentum: float
-    first_intake: float
-    intake: float
-    of_gradient: float
-    of_momentum: float
 
 
 class Clip(NamedTuple):

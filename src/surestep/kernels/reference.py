@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 
 import numpy as np
@@ -30,65 +30,19 @@ from surestep.kernels.batched import (
     scaled,
 )
 from surestep.kernels.formats import load, noise_for, store
-from surestep.kernels.records import (
-    GRADIENT,
-    SEED,
-    STEP,
-    WEIGHT,
-    AdamRow,
-    Clip,
-    Decision,
-    Layout,
-    Reason,
-    SGDRow,
-)
+from surestep.kernels.records import GRADIENT, SEED, STEP, WEIGHT, Clip, Decision, Layout, Options, Reason
+from surestep.kernels.reference_rules import run_rule
 from surestep.kernels.table import Table
+from surestep.kernels.tracing.formula import Groups
+from surestep.kernels.tracing.options import PlainOptions
 
 FP32_MAX = torch.finfo(torch.float32).max
 _NO_CHUNK = np.zeros((1, 2))
 _MASTERED = ("fp16_master", "bf16_master")
 
 
-def adam(w: Tensors, g: Tensors, moments: list[Tensors], row: Sequence[float], step: float) -> None:
-    c = AdamRow(*row)
-    m, v, *largest = moments
-    torch._foreach_lerp_(m, g, 1 - c.beta1)
-    torch._foreach_mul_(v, constant(c.beta2, v))
-    torch._foreach_addcmul_(v, g, g, 1 - c.beta2)
-    g.clear()  # d may have their memory
-    if largest:
-        torch._foreach_maximum_(largest[0], v)
-    root = math.sqrt(1 - c.bias2**step)
-    d = torch._foreach_sqrt(largest[0] if largest else v)
-    # The formula's d times the root, which saves a pass. Without `alpha`, torch would read the constant back.
-    torch._foreach_add_(d, constant(c.eps * root + c.early_eps, d), alpha=1)
-    torch._foreach_addcdiv_(w, m, d, -c.lr * root / (1 - c.bias1**step))
-
-
-def sgd(w: Tensors, g: Tensors, moments: list[Tensors], row: Sequence[float], step: float) -> None:
-    c = SGDRow(*row)
-    intake = c.first_intake if step == 1 else c.intake
-    if not moments:
-        torch._foreach_add_(w, g, alpha=-c.lr * (c.of_gradient + c.of_momentum * intake))
-        return
-    torch._foreach_mul_(moments[0], constant(c.momentum, moments[0]))
-    torch._foreach_add_(moments[0], g, alpha=intake)
-    if not c.of_gradient:
-        torch._foreach_add_(w, moments[0], alpha=-c.lr * c.of_momentum)
-        return
-    torch._foreach_add_(g, moments[0], alpha=c.of_momentum / c.of_gradient)
-    torch._foreach_add_(w, g, alpha=-c.lr * c.of_gradient)
-
-
-# A rule owns g, which is a list of copies.
-RULES: dict[str, Callable[[Tensors, Tensors, list[Tensors], Sequence[float], float], None]] = {
-    "adam": adam,
-    "sgd": sgd,
-}
-
-
 def _update(
-    table: Table, layout: Layout, row: Sequence[float], step: float, batch: list[int], by: Decision
+    table: Table, layout: Layout, group: Options, step: float, batch: list[int], by: Decision
 ) -> None:
     def pick(column: int) -> Tensors:
         tensors = table.column(column)
@@ -102,20 +56,12 @@ def _update(
     def extras(column: int) -> Sequence[Tensor | None]:
         return pick(column + 1) if table.columns[column + 1] else [None] * len(batch)
 
-    _, sign, l2, decay = row[:4]  # every rule's row starts with lr and these
     operands = [(name, WEIGHT + 2 * k) for k, name in enumerate((layout.weight, *layout.moments))]
     values = [loaded(*operand) for operand in operands]
-    w, *moments = map(reals, values)
-
-    gradients = scaled(pick(GRADIENT), sign * by.multiplier, by.limit)
-    if moments or l2:
-        gradients = [each if each.layout == torch.strided else each.to_dense() for each in gradients]
-    g = reals(gradients)
-    if l2:
-        torch._foreach_add_(g, w, alpha=l2)
-    if decay:
-        torch._foreach_mul_(w, constant(1 - row[0] * decay, w))
-    RULES[layout.rule](w, g, moments, row, step)
+    weights, *moments = map(reals, values)
+    state = dict(zip(layout.formula.keys, moments, strict=True))
+    gradients = reals(scaled(pick(GRADIENT), by.multiplier, by.limit))
+    run_rule(layout.formula.update, weights, gradients, state, group, step)
 
     noises: Sequence[Tensor | None] = [None] * len(batch)
     if layout.stochastic:
@@ -160,7 +106,7 @@ class Reference:
         return torch.from_numpy(np.array(Decision(reason, multiplier, clip.value / factor, norm), np.float64))
 
     @torch.no_grad()
-    def apply(self, table: Table, layout: Layout, rows: Sequence[Sequence[float]], decision: Tensor) -> None:
+    def apply(self, table: Table, layout: Layout, groups: Groups, decision: Tensor) -> None:
         by = Decision.read(decision)
         if by.reason:
             return
@@ -168,17 +114,18 @@ class Reference:
             heal(table.column(WEIGHT + 1), table.column(WEIGHT))
         steps = list(table.column(STEP))
         torch._foreach_add_(steps, constant(1, steps), alpha=1)
-        coefficients = [tuple(map(float, row)) for row in rows]
-        alike = defaultdict(list)
-        for index, (tag, step) in enumerate(
-            zip(np.asarray(table.tags), torch.stack(steps).tolist(), strict=True)
-        ):
-            alike[coefficients[tag], step].append(index)
+        numbers, width = list(map(float, layout.formula.rows(groups))), len(layout.formula.fields)
+        rows = [tuple(numbers[start : start + width]) for start in range(0, len(numbers), width)]
+        options = dict(zip(rows, map(PlainOptions, groups.options), strict=True))
+        alike = defaultdict(list)  # groups with equal rows can share a batch
+        tags = np.asarray(table.tags)
+        for index, (tag, step) in enumerate(zip(tags, torch.stack(steps).tolist(), strict=True)):
+            alike[rows[tag], step].append(index)
         # On a CPU, staying in the cache counts for more than the number of operations.
         most = BATCH // 4 if table.shape.device.type == "cpu" else BATCH
         for (row, step), indices in alike.items():
             for batch in batches(indices, table.column(WEIGHT), most):
-                _update(table, layout, row, step, batch, by)
+                _update(table, layout, options[row], step, batch, by)
 
     def add(self, table: Table, factor: float | Tensor) -> None:
         gradients, totals = table.column(0), table.column(1)

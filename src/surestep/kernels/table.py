@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import attrgetter, itemgetter
@@ -45,6 +46,18 @@ def addresses(tensors: Sequence[Tensor]) -> list[int]:
     return found
 
 
+def doubles(numbers: Sequence[float]) -> NDArray[np.float64]:
+    """The same as `np.array`, but quicker."""
+    return np.frombuffer(bytearray(struct.pack(f"{len(numbers)}d", *numbers)), np.float64)
+
+
+def picker(positions: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A quick function that takes the items at these positions from a list."""
+    if positions == list(range(positions[0], positions[-1] + 1)):
+        return itemgetter(slice(positions[0], positions[-1] + 1))
+    return itemgetter(*positions)
+
+
 class Shape:
     """What stays the same about a table from one update to the next. It holds no tensor of the user's.
 
@@ -57,9 +70,7 @@ class Shape:
         self.device = tensors[members[0]].device
         self.sizes = np.array([tensors[member].numel() for member in members], np.int64)
         self.elements = int(self.sizes.sum())
-        self._pick: Callable[[Sequence[Any]], Sequence[Any]] = itemgetter(*members)
-        if members == list(range(members[0], members[-1] + 1)):
-            self._pick = itemgetter(slice(members[0], members[-1] + 1))
+        self._pick = picker(members)
 
     def pick(self, items: Sequence[Item]) -> Sequence[Item]:
         return self._pick(items)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from surestep.kernels.rules.adam import MOMENT_KINDS, adam
 from surestep.optim.fused import Fused, Group, check_range
-
-_MOMENTS = "exp_avg", "exp_avg_sq"
-_AMSGRAD_MOMENTS = *_MOMENTS, "max_exp_avg_sq"
 
 
 class Adam(Fused):
@@ -20,7 +17,9 @@ class Adam(Fused):
     `foreach`, `fused` and `capturable` choose among torch's implementations, and change nothing here.
     """
 
-    _rule = "adam"
+    moment_kinds = MOMENT_KINDS
+    update = staticmethod(adam)
+
     _signature_option = "betas"
 
     def __init__(
@@ -67,17 +66,6 @@ class Adam(Fused):
             raise ValueError(f"betas={group['betas']!r}: must be two numbers, such as (0.9, 0.999)") from None
         check_range("betas[0]", beta1, below=1)
         check_range("betas[1]", beta2, below=1)
-
-    def _moments(self, group: Group) -> tuple[str, ...]:
-        return _AMSGRAD_MOMENTS if group["amsgrad"] else _MOMENTS
-
-    def _row(self, group: Group) -> Sequence[float]:
-        beta1, beta2 = group["betas"]
-        l2, decay = (
-            (0.0, group["weight_decay"]) if group["decoupled_weight_decay"] else (group["weight_decay"], 0.0)
-        )
-        sign = -1.0 if group["maximize"] else 1.0
-        return group["lr"], sign, l2, decay, beta1, beta2, beta1, beta2, group["eps"], 0.0
 
 
 class AdamW(Adam):

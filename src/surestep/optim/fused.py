@@ -1,9 +1,9 @@
-"""The optimizer that Adam and SGD share. They add only their options, and their rule's coefficients."""
+"""The base of our optimizers. A subclass adds only its options, its moments and its update rule."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from types import MappingProxyType
@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep.common.names import group_names
-from surestep.kernels.records import WEIGHT, Decision
+from surestep.kernels.records import WEIGHT, Decision, Moments, Options
+from surestep.kernels.tracing.formula import Groups
+from surestep.kernels.tracing.rule import Rule
 from surestep.optim import storage
 from surestep.optim.base import MASTER, MasterOptimizer, StepRequest, check_shape, parameters, saved_entries
 from surestep.optim.gradients import Held, gradients_of
@@ -39,30 +41,38 @@ def check_range(name: str, value: Any, below: float = math.inf) -> None:
 
 
 class Fused(MasterOptimizer):
-    _rule: ClassVar[str]
-    _signature_option: ClassVar[str]  # an option that only the groups of this rule have
+    """Runs `update` as one fused kernel. docs/architecture.md says what a rule may do."""
+
+    moment_kinds: ClassVar[Mapping[str, str]] = {}  # "signed" or "positive", by the moment's key in the state
+
+    _signature_option: ClassVar[str | None] = None  # an option that only this optimizer's saved groups have
     _takes_sparse: ClassVar[bool] = False
     _saves_step: ClassVar[bool] = True  # whether the torch namesake counts steps
-    _checked_storage: Sequence[Any] = ()
     _places: Mapping[int, tuple[int, int]] = MappingProxyType({})  # see `_group_of`
 
     def __init__(self, params: Any, defaults: Group) -> None:
         self._check(defaults)
-        self._plan = Plan(self._rule, self._takes_sparse)
+        self._reset()
         super().__init__(params, defaults)
 
-    def _moments(self, group: Group) -> tuple[str, ...]:
-        """The keys of the moments that a group's parameters keep, in the rule's request."""
-        raise NotImplementedError
+    def _reset(self) -> None:
+        """Make what is not pickled."""
+        storage.check_keys(self.moment_kinds)
+        self._rule, self._plan = Rule(type(self).update, self.moment_kinds), Plan(self._takes_sparse)
 
-    def _row(self, group: Group) -> Sequence[float]:
-        """A group's coefficients, as the fields of the rule's row. A plain tuple is quicker to make."""
-        raise NotImplementedError
+    @staticmethod
+    def update(weight: Tensor, gradient: Tensor, state: Moments, group: Options, step: float) -> Tensor:
+        """The update rule: set the moments in `state`, and return the new weight. `step` counts from 1."""
+        raise NotImplementedError("a fused optimizer must define update()")
+
+    def _rule_options(self, groups: list[Group]) -> list[Group]:
+        """The groups as `update` sees them. A variant of an optimizer overrides this to add options."""
+        return groups
 
     def _check(self, group: Group) -> None:
-        check_range("lr", group["lr"])
-        check_range("weight_decay", group["weight_decay"])
-        if group["differentiable"]:
+        for option in "lr", "weight_decay":
+            check_range(option, group.get(option, 0))
+        if group.get("differentiable"):
             raise ValueError("differentiable=True: autograd cannot see a fused update; use torch's optimizer")
         storage.check_options(group)
 
@@ -70,7 +80,8 @@ class Fused(MasterOptimizer):
         if not isinstance(param_group, dict):
             raise TypeError(f"a parameter group must be a dict, not a {type(param_group).__name__}")
         group = {**param_group}  # torch would fill its defaults into the caller's
-        self._check({**self.defaults, **group})
+        self._check(self.defaults | group)
+        self._rule.variants(self._rule_options([self.defaults | group]))  # refuses what no kernel can run
         if "param_names" in group:
             group["param_names"] = list(group["param_names"])
         if not isinstance(group["params"], Tensor | set):
@@ -92,23 +103,19 @@ class Fused(MasterOptimizer):
 
     def _prepare(self, held: Held, whole: Optimizer | None = None) -> Prepared:
         """The tables of the next update. This makes missing state, and raises before anything has moved."""
-        params = parameters(self)
-        options = [(len(g["params"]), self._moments(g), g["master"], g["moments"]) for g in self.param_groups]
-        if options != self._checked_storage:  # a group may have been written to since it was added
-            for group in self.param_groups:
-                storage.check_options(group)
-            self._checked_storage = options
-        return self._plan.tables(self, params, gradients_of(params, held), options, whole or self)
+        params, groups = parameters(self), self.param_groups
+        variants = self._rule.variants(self._rule_options(groups))
+        return self._plan.tables(self, params, gradients_of(params, held), variants, whole or self)
 
     def _update(self, request: StepRequest) -> None:
         decision = _UNGUARDED if request.decision is None else request.decision
         self._apply(self._prepare(request.held, request.whole), decision)
 
     def _apply(self, prepared: Prepared, decision: Tensor) -> None:
-        rows = list(map(self._row, self.param_groups))
-        for table, layout in prepared.tables:
+        options = self._rule_options(self.param_groups)
+        for (table, layout), (variants, pick) in zip(prepared.tables, prepared.groups, strict=True):
             torch.autograd.graph.increment_version(table.column(WEIGHT))  # it cannot see a kernel's writes
-            table.shape.backend.apply(table, layout, rows, decision)
+            table.shape.backend.apply(table, layout, Groups(variants, pick(options)), decision)
 
     def _group_of(self, param: Tensor) -> Group:
         """Each parameter's place in the groups is remembered, and found again if they have been edited."""
@@ -150,7 +157,7 @@ class Fused(MasterOptimizer):
         if not step:  # made for an update that was then skipped
             return {} if master is None else {MASTER: master}
         decode |= shards.is_sharded(param)  # blocks would not survive another world size
-        entry = storage.decoded(name, entry) if decode else storage.portable(entry)
+        entry = storage.decoded(name, entry, self.moment_kinds) if decode else storage.portable(entry)
         if SEED in entry:
             entry[SEED] = int(entry[SEED])
         elif not self._saves_step:
@@ -181,7 +188,7 @@ class Fused(MasterOptimizer):
 
     def _imported_group(self, own: Group, saved: Group) -> Group:
         """Saved options over ours. How the state is stored stays our choice."""
-        if self._signature_option not in saved:
+        if self._signature_option and self._signature_option not in saved:
             raise ValueError(
                 f"state_dict: its groups have no {self._signature_option!r}, so it is not the state of "
                 f"{type(self).__name__}; load it into the kind of optimizer that saved it"
@@ -192,13 +199,13 @@ class Fused(MasterOptimizer):
 
     def _imported(self, name: str, param: Tensor, group: Group, saved: State, was_split: bool) -> State:
         saved = {key: value for key, value in saved.items() if value is not None}
-        moments = self._moments(group)
+        moments = dict(self._rule.variant(*self._rule_options([group])).moments)
         started = not saved.keys().isdisjoint({"step", *moments})
         if self._saves_step and started and not saved.keys() >= {"step", *moments}:
             missing = ", ".join(sorted({"step", *moments} - saved.keys()))
             raise ValueError(f"state_dict: {name} has no {missing}; another kind of optimizer saved it")
         storage.check_fits(name, param.dtype, group["master"], group["moments"] if moments else "fp32")
-        dtypes = dict(zip(moments, storage.moment_dtypes(param, len(moments), group["moments"]), strict=True))
+        dtypes = {key: storage.moment_dtype(param, kind, group["moments"]) for key, kind in moments.items()}
         beside = {key + suffix for key in moments for suffix in (storage.SCALES, storage.ORDER)}
         state: State = {}
         for key, value in saved.items():
@@ -240,7 +247,7 @@ class Fused(MasterOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._plan = Plan(self._rule, self._takes_sparse)
+        self._reset()
 
 
 def _refuse_repeats(group: Group, number: int) -> None:

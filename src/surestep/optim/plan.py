@@ -23,14 +23,20 @@ from surestep.common.torch_private import tensor_guard
 from surestep.common.transfer import refuse_capture
 from surestep.kernels.choice import REFERENCE, fall_back, forced, partition, serving
 from surestep.kernels.records import GRADIENT, PLAIN, Layout
-from surestep.kernels.table import Integers, Shape, Table, address_of, addresses, device_of, geometry
+from surestep.kernels.table import Integers, Shape, Table, address_of, addresses, device_of, geometry, picker
+from surestep.kernels.tracing.formula import formula_of
+from surestep.kernels.tracing.rule import Variant
 from surestep.optim.base import parameters
 from surestep.optim.overlap import is_plain, overlapping, start_addresses
-from surestep.optim.storage import SEED, State, complete
+from surestep.optim.storage import SEED, State, check_options, complete
 from surestep.parallel.shards import local_pairs
 
-# Of a group: how many parameters it has, the keys of their moments, and its `master` and `moments` options.
-Storage = tuple[int, tuple[str, ...], str, str]
+
+class TableGroups(NamedTuple):
+    """The groups that have parameters in one table. Its tags count only these."""
+
+    variants: list[Variant]
+    pick: Callable[[list[Any]], Any]  # from a list with an item for each of the optimizer's groups
 
 
 class Prepared(NamedTuple):
@@ -38,6 +44,7 @@ class Prepared(NamedTuple):
 
     present: list[bool]  # which parameters have a gradient; the tables' members count only those
     tables: list[tuple[Table, Layout]]
+    groups: list[TableGroups]  # for each table
 
 
 class _Part(NamedTuple):
@@ -46,7 +53,8 @@ class _Part(NamedTuple):
     shape: Shape
     layout: Layout
     keys: tuple[str | None, ...]  # of the step counts, the seeds, and the columns after the weight's
-    groups: Integers
+    groups: TableGroups
+    tags: Integers
     known: Integers | None = None  # a kernel's pointers, as they were when the rows were sorted
 
     def state(self, states: list[State]) -> list[Iterable[Tensor]]:
@@ -67,14 +75,14 @@ class _Part(NamedTuple):
         else:  # a kernel needs no more of the state than its addresses
             known = self.known.copy()
             known[:, GRADIENT] = addresses(pick(gradients))
-        return Table(self.shape, [pick(gradients), *state[:2], pick(params), *state[2:]], self.groups, known)
+        return Table(self.shape, [pick(gradients), *state[:2], pick(params), *state[2:]], self.tags, known)
 
 
 class _Checked:
     """All that the sorting depended on. It keeps no tensor alive."""
 
     def __init__(self, parts: list[_Part], outside: list[Any], tensors: list[Tensor], states: list[State]):
-        self.parts, self._outside = parts, outside
+        self.parts, self.groups, self._outside = parts, [part.groups for part in parts], outside
         self._traits, self._guard = _traits(tensors), _guard(tensors)
         self._fingerprint = self._fingerprint_of(states)
         # Once memory is freed, its address may come back with less behind it.
@@ -99,8 +107,8 @@ class _Checked:
 
 
 class Plan:
-    def __init__(self, rule: str, takes_sparse: bool) -> None:
-        self._rule, self._takes_sparse = rule, takes_sparse
+    def __init__(self, takes_sparse: bool) -> None:
+        self._takes_sparse = takes_sparse
         self._checked: _Checked | None = None
 
     def tables(
@@ -108,7 +116,7 @@ class Plan:
         optimizer: Optimizer,
         params: list[Tensor],
         found: list[Tensor | None],
-        storage: list[Storage],
+        variants: list[Variant],
         whole: Optimizer,
     ) -> Prepared:
         """`whole` is the optimizer, or the one of which it is a rank's partition. It gives the seeds."""
@@ -119,15 +127,16 @@ class Plan:
         gradients = cast(list[Tensor], found)
         states = _states(optimizer, params)
         own, gradients = local_pairs(params, gradients)
-        now = [forced(), storage, present, start_addresses(own)], gradients + own, states
+        storage = [(len(g["params"]), g["master"], g["moments"]) for g in optimizer.param_groups]
+        now = [forced(), variants, storage, present, start_addresses(own)], gradients + own, states
         if self._checked is None or not self._checked.holds(*now):
             self._checked = None
             places = {id(param): place for place, param in enumerate(parameters(whole))}
             seeds = [places[id(param)] for param in params]
-            parts = self._sort(optimizer, present, own, gradients, states, seeds, storage)
+            parts = self._sort(optimizer, present, own, gradients, states, seeds, variants)
             self._checked = _Checked(parts, *now)
         tables = [(part.table(own, gradients, states), part.layout) for part in self._checked.parts]
-        return Prepared(present, tables)
+        return Prepared(present, tables, self._checked.groups)
 
     @torch.no_grad()
     def _sort(
@@ -138,9 +147,12 @@ class Plan:
         gradients: list[Tensor],
         states: list[State],
         seeds: list[int],
-        storage: list[Storage],
+        variants: list[Variant],
     ) -> list[_Part]:
-        groups = np.repeat(np.arange(len(storage)), [each[0] for each in storage])[present]
+        for group in optimizer.param_groups:  # it may have been edited since it was added
+            check_options(group)
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        groups = np.repeat(np.arange(len(sizes)), sizes)[present]
         names = list(compress(group_names(optimizer.param_groups), present))
         for name, gradient in zip(names, gradients, strict=True):
             if gradient.layout != torch.strided and not self._takes_sparse:
@@ -153,18 +165,22 @@ class Plan:
         for row, (name, param, gradient, state) in enumerate(
             zip(names, params, gradients, states, strict=True)
         ):
-            (weight, *moments), keys = complete(name, seeds[row], param, state, *storage[groups[row]][1:])
+            group, used = optimizer.param_groups[groups[row]], dict(variants[groups[row]].moments)
+            formats, keys = complete(name, seeds[row], param, state, used, group["master"], group["moments"])
             floats = (state[key] for key in keys if key and state[key].is_floating_point())
             backend = serving(gradient, param, *floats)  # `complete` has made the others fit
             if row in shared and backend is not REFERENCE:
                 backend = fall_back("parameters that share memory")
-            layout = Layout(self._rule, _format(gradient.dtype), weight, tuple(moments))
-            kinds.append((backend, layout, keys, param.device, type(param), row if row in shared else None))
+            place = param.device, type(param), row if row in shared else None
+            kinds.append((backend, _format(gradient.dtype), tuple(formats), keys, *place))
 
         parts = []
-        for (backend, layout, keys, *_), members in partition(kinds):
+        for (backend, gradient_format, formats, keys, *_), members in partition(kinds):
+            numbers, tags = np.unique(groups[members], return_inverse=True)
+            own_groups = TableGroups([variants[number] for number in numbers], picker(numbers.tolist()))
+            layout = Layout(formula_of(own_groups.variants), gradient_format, formats[0], formats[1:])
             keys = "step", SEED if layout.stochastic else None, *keys
-            part = _Part(Shape(backend, members, params), layout, keys, groups[members])
+            part = _Part(Shape(backend, members, params), layout, keys, own_groups, tags)
             if backend is not REFERENCE:
                 part = part._replace(known=part.table(params, gradients, states).pointers())
             parts.append(part)

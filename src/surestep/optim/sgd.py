@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from surestep.kernels.rules.sgd import MOMENT_KINDS, sgd
 from surestep.optim.fused import Fused, Group, check_range
 
 
@@ -16,7 +15,9 @@ class SGD(Fused):
     `foreach`, `fused` and `capturable` choose among torch's implementations, and change nothing here.
     """
 
-    _rule = "sgd"
+    moment_kinds = MOMENT_KINDS
+    update = staticmethod(sgd)
+
     _signature_option = "nesterov"
     _takes_sparse = True
     _saves_step = False
@@ -62,13 +63,3 @@ class SGD(Fused):
         super()._check(group)
         check_range("momentum", group["momentum"])
         check_range("dampening", group["dampening"])
-
-    def _moments(self, group: Group) -> tuple[str, ...]:
-        return ("momentum_buffer",) if group["momentum"] else ()
-
-    def _row(self, group: Group) -> Sequence[float]:
-        momentum = group["momentum"]
-        intake = 1 - group["dampening"] if momentum else 1.0
-        of_gradient, of_momentum = (1.0, momentum) if group["nesterov"] else (0.0, 1.0)
-        sign = -1.0 if group["maximize"] else 1.0
-        return group["lr"], sign, group["weight_decay"], 0.0, momentum, 1.0, intake, of_gradient, of_momentum

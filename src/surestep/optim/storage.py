@@ -6,7 +6,7 @@ its format, and 8-bit codes have their scales beside them. The bits are defined 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -22,7 +22,6 @@ State = dict[str, Any]
 
 OPTIONS = {"master": ("fp32", "split", "none"), "moments": ("fp32", "bf16", "int8")}
 RESIDUE, SEED, SCALES, ORDER = "residue", "seed", "_scales", "_order"  # the last two follow a moment's key
-MOMENT_KEYS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"
 
 _LEAN = {torch.bfloat16: "bf16_stochastic", torch.int8: "int8", torch.uint8: "uint8"}
 _CODES = torch.int8, torch.uint8
@@ -32,6 +31,14 @@ def check_options(group: Mapping[str, Any]) -> None:
     for option, values in OPTIONS.items():
         if group[option] not in values:
             raise ValueError(f"{option}={group[option]!r}: unknown; use {' or '.join(map(repr, values))}")
+
+
+def check_keys(moments: Iterable[str]) -> None:
+    for key in moments:
+        if key in ("step", MASTER, RESIDUE, SEED) or key.endswith((SCALES, ORDER)):
+            raise ValueError(
+                f"moment_kinds has {key!r}, a key that the state already uses; rename the moment"
+            )
 
 
 def check_fits(name: str, dtype: torch.dtype, master: str, moments: str) -> None:
@@ -130,11 +137,10 @@ def _complete_master(param: Tensor, state: State, option: str) -> tuple[str, str
 # Moments
 
 
-def moment_dtypes(param: Tensor, count: int, option: str) -> list[torch.dtype]:
-    """A rule's first moment is a momentum, which has a sign. The others are variances."""
+def moment_dtype(param: Tensor, kind: str, option: str) -> torch.dtype:
     if option == "int8":
-        return [torch.uint8 if k else torch.int8 for k in range(count)]
-    return [torch.bfloat16 if option == "bf16" else wide(param.dtype)] * count
+        return torch.int8 if kind == "signed" else torch.uint8
+    return torch.bfloat16 if option == "bf16" else wide(param.dtype)
 
 
 def _scale_count(codes: Tensor) -> int:
@@ -194,9 +200,20 @@ def _zeros(param: Tensor, key: str, dtype: torch.dtype) -> State:
     return entries
 
 
-def decoded(name: str, state: State) -> State:
-    """A state whose narrow moments are fp32 tensors on the CPU."""
-    narrow = [key for key in MOMENT_KEYS if isinstance(state.get(key), Tensor) and state[key].dtype in _LEAN]
+def _coded_keys(state: State) -> list[str]:
+    scaled = (key for key in state if isinstance(key, str) and key + SCALES in state)
+    return [key for key in scaled if getattr(state[key], "dtype", None) in _CODES]
+
+
+def decoded(name: str, state: State, moments: Iterable[str] | None = None) -> State:
+    """A state whose narrow moments are fp32 tensors on the CPU.
+
+    Where their keys are not known, the moments are the bf16 tensors, and the codes that have scales.
+    """
+    dtypes = {key: value.dtype for key, value in state.items() if isinstance(value, Tensor)}
+    if moments is None:
+        moments = [*_coded_keys(state), *(key for key in dtypes if dtypes[key] == torch.bfloat16)]
+    narrow = [key for key in moments if dtypes.get(key) in _LEAN]
     beside = {key + suffix for key in narrow for suffix in (SCALES, ORDER)}
     return {
         key: moment_of(name, state, key, "cpu") if key in narrow else value
@@ -207,7 +224,7 @@ def decoded(name: str, state: State) -> State:
 
 def portable(state: State) -> State:
     """A state that says which order its blocks follow, since not every way of saving it keeps strides."""
-    return {key + ORDER: order_of(state[key]) for key in MOMENT_KEYS if key + SCALES in state} | state
+    return {key + ORDER: order_of(state[key]) for key in _coded_keys(state)} | state
 
 
 def counter(param: Tensor, value: Any, dtype: torch.dtype) -> Tensor:
@@ -220,12 +237,14 @@ def counter(param: Tensor, value: Any, dtype: torch.dtype) -> Tensor:
 
 
 def complete(
-    name: str, seed: int, param: Tensor, state: State, keys: tuple[str, ...], master: str, moments: str
+    name: str, seed: int, param: Tensor, state: State, kinds: Mapping[str, str], master: str, moments: str
 ) -> tuple[list[str], tuple[str | None, ...]]:
     """Make what the state lacks, and let the rest follow a parameter that has moved, or options that have.
 
+    `kinds` has the kind of each moment that the parameter's group uses.
     Returns the formats of the weight and the moments, and the keys of the columns after the weight's.
     """
+    keys = list(kinds)
     check_fits(name, param.dtype, master, moments if keys else "fp32")
     for key in (MASTER, RESIDUE, *keys) if param.dtype in HALF else keys:
         if key in state and state[key].shape != param.shape:
@@ -239,7 +258,8 @@ def complete(
     state["step"] = counter(param, 0 if starting else step, torch.float32)
 
     names, columns = [weight], [extra]
-    for key, dtype in zip(keys, moment_dtypes(param, len(keys), moments), strict=True):
+    for key, kind in kinds.items():
+        dtype = moment_dtype(param, kind, moments)
         entries = (
             converted(name, param, state, key, dtype, False) if key in state else _zeros(param, key, dtype)
         )

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from surestep.kernels.records import AdamRow, SGDRow
 from surestep.optim.adam import Adam, AdamW
 from surestep.optim.base import parameters
 from surestep.optim.fused import Fused, Group
@@ -74,15 +72,18 @@ class FusedAdam(_Nvidia, Adam):
         capturable: bool = False,
         master_weights: bool = False,
     ) -> None:
+        self.adam_w_mode, self.set_grad_none, self.master_weights = adam_w_mode, set_grad_none, master_weights
         master = "fp32" if master_weights else "none"
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, capturable=capturable, master=master)
-        self.adam_w_mode, self.set_grad_none, self.master_weights = adam_w_mode, set_grad_none, master_weights
         for group in (self.defaults, *self.param_groups):
             group.setdefault("bias_correction", bias_correction)
 
-    def _row(self, group: Group) -> Sequence[float]:
-        row = AdamRow(*super()._row({**group, "decoupled_weight_decay": self.adam_w_mode}))
-        return row if group["bias_correction"] else row._replace(bias1=0.0, bias2=0.0)
+    def _rule_options(self, groups: list[Group]) -> list[Group]:
+        groups = list(map(dict.copy, groups))
+        for group in groups:
+            group["decoupled_weight_decay"] = self.adam_w_mode
+            group["uncorrected"] = not group.get("bias_correction", True)  # absent during the constructor
+        return groups
 
     def state_dict(self) -> dict[str, Any]:
         """As in Apex each group has a `step`: the largest of its parameters', which keep their own too."""
@@ -126,10 +127,11 @@ class FusedSGD(_Nvidia, SGD):
         materialize_master_grads: bool = True,
         set_grad_none: bool = False,
     ) -> None:
-        super().__init__(params, lr, momentum, dampening, weight_decay, nesterov)
         self.wd_after_momentum, self.set_grad_none = wd_after_momentum, set_grad_none
         self.materialize_master_grads = materialize_master_grads
+        super().__init__(params, lr, momentum, dampening, weight_decay, nesterov)
 
-    def _row(self, group: Group) -> Sequence[float]:
-        row = SGDRow(*super()._row(group))
-        return row._replace(l2=0.0, decay=row.l2) if self.wd_after_momentum else row
+    def _rule_options(self, groups: list[Group]) -> list[Group]:
+        if not self.wd_after_momentum:
+            return groups
+        return [group | {"decay_after_momentum": True} for group in groups]

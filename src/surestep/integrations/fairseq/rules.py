@@ -1,9 +1,8 @@
-"""fairseq's optimizers as rows of coefficients, inside the wrapper that fairseq puts around each."""
+"""fairseq's optimizers as variants of ours, inside the wrapper that fairseq puts around each."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,15 +11,14 @@ from torch.optim import Optimizer
 from surestep import optim
 from surestep.integrations.fairseq import host
 from surestep.integrations.fairseq.host import listed, option
-from surestep.kernels.records import AdamRow, SGDRow
 from surestep.optim.fused import Group
 
 
 class Adam(optim.AdamW):
     """Decay is decoupled, and eps is added before the bias correction."""
 
-    def _row(self, group: Group) -> Sequence[float]:
-        return AdamRow(*super()._row(group))._replace(eps=0.0, early_eps=group["eps"])
+    def _rule_options(self, groups: list[Group]) -> list[Group]:
+        return [group | {"early_eps": True} for group in groups]
 
 
 class NAG(optim.SGD):
@@ -29,10 +27,8 @@ class NAG(optim.SGD):
     fairseq stores the momentum times -lr, and corrects it whenever the rate changes. This stores it plain.
     """
 
-    def _row(self, group: Group) -> Sequence[float]:
-        return SGDRow(*super()._row(group))._replace(
-            l2=0.0, decay=group["weight_decay"], of_gradient=1.0, of_momentum=group["momentum"]
-        )
+    def _rule_options(self, groups: list[Group]) -> list[Group]:
+        return [group | {"nesterov": True, "decay_after_momentum": True} for group in groups]
 
 
 class Configured:

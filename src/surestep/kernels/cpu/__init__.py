@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from itertools import chain
 
 import numba
 import numpy as np
@@ -19,7 +17,8 @@ from surestep.kernels.cpu.formats import NARROW
 from surestep.kernels.cpu.launcher import for_each_row, launch
 from surestep.kernels.records import GRADIENT, PLAIN, Clip, Decision, Layout
 from surestep.kernels.reference import Reference
-from surestep.kernels.table import Table
+from surestep.kernels.table import Table, doubles
+from surestep.kernels.tracing.formula import Groups
 
 
 class CPU(Reference):
@@ -45,13 +44,13 @@ class CPU(Reference):
         launch(program, table.pointers(), table.shape, limit, sums.reshape(-1), backwards=True)
         return Partials(torch.from_numpy(sums), table.shape.chunks[:, 0])
 
-    def apply(self, table: Table, layout: Layout, rows: Sequence[Sequence[float]], decision: Tensor) -> None:
+    def apply(self, table: Table, layout: Layout, groups: Groups, decision: Tensor) -> None:
         by = Decision.read(decision)
         if by.reason:
             return
-        adjusts = not layout.stochastic or by.limit < math.inf or any(row[2] for row in rows)
-        program, pointers = programs.apply(layout, adjusts), table.pointers()
-        shared = np.fromiter(chain((by.multiplier, by.limit), *rows), np.float64)
+        clamps = not layout.stochastic or by.limit < math.inf
+        program, pointers = programs.apply(layout, clamps), table.pointers()
+        shared = doubles([by.multiplier, by.limit, *layout.formula.rows(groups)])
         if layout.weight in NARROW:  # `carried` counts on NaNs whose low bits are 0
             shared[np.isnan(shared)] = math.nan
         for_each_row(programs.count_step(), pointers)

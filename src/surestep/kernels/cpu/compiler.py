@@ -26,10 +26,9 @@ def target() -> tuple[str, str, str]:
 
 @cache
 def _fingerprint() -> str:
-    """Numba notices only a change to a kernel's own file, not to the functions that it calls."""
-    here = Path(__file__).parent
+    """A hash of all of `kernels/`: Numba notices edits to a kernel's own file, but not to what it calls."""
     digest = hashlib.sha256(repr(target()).encode())
-    for source in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]):
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 

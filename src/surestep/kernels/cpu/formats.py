@@ -20,12 +20,12 @@ from surestep.kernels.cpu.lanes import (
     smaller,
     spread,
     where,
-    zeros,
 )
 from surestep.kernels.cpu.memory import (
     Block,
     as_top,
     byte_at,
+    existing,
     from_fp16,
     load8,
     load16,
@@ -43,16 +43,6 @@ from surestep.kernels.records import LARGEST_CODED, MIX, RANGE, SCALED, STRIDE
 class Format(NamedTuple):
     load: Callable[..., Any]
     store: Callable[..., None]
-
-
-@inline
-def load_absent(values: int, extra: int, at: Block) -> Any:
-    return zeros()
-
-
-@inline
-def store_absent(x: Any, values: int, extra: int, at: Block, noise: Any) -> None:
-    """A moment that is not kept. LLVM removes the arithmetic that led to it."""
 
 
 @inline
@@ -105,7 +95,7 @@ def store_bf16(x: Any, values: int, extra: int, at: Block, noise: Any) -> None:
     store16(to_bf16(x, at), values, at)
 
 
-# A master that no longer rounds to its weight is stale: someone has written the weight, and that wins.
+# Editing a weight resets its master: where the master no longer rounds to the weight, the weight is used.
 
 
 @inline
@@ -168,7 +158,7 @@ def store_bf16_stochastic(x: Any, values: int, extra: int, at: Block, noise: Any
     store16(carried(x, noise >> 16, at), values, at)
 
 
-# The codes that share a scale are one vector. Lanes that do not exist hold too little to raise the scale.
+# The codes that share a scale are one vector.
 
 
 @inline
@@ -179,7 +169,7 @@ def base_of(scales: int, at: Block) -> Any:
 @inline
 def encoded(size: Any, binades: int, scales: int, at: Block) -> Any:
     """Store the block's scale. Returns the codes, in bits 4 and up."""
-    size = smaller(size, spread(LARGEST_CODED))
+    size = smaller(existing(size, at), spread(LARGEST_CODED))  # a rule may turn the padding into anything
     scale = max((largest16(size) >> 7) - binades, 0)
     byte_at(scales)[at.start // SCALED] = scale
     base = spread(scale << 7)
@@ -194,7 +184,7 @@ def load_uint8(values: int, extra: int, at: Block) -> Any:
 @inline
 def store_uint8(x: Any, values: int, extra: int, at: Block, noise: Any) -> None:
     rounded = top_of(as_bits(x) + (noise >> 12), at)
-    store8(encoded(rounded, RANGE[0], extra, at) >> 4, values, at)
+    store8(encoded(rounded & 0x7FFF, RANGE[0], extra, at) >> 4, values, at)
 
 
 @inline
@@ -211,7 +201,6 @@ def store_int8(x: Any, values: int, extra: int, at: Block, noise: Any) -> None:
 
 
 FORMATS = {
-    "absent": Format(load_absent, store_absent),
     "fp32": Format(load_fp32, store_fp32),
     "fp16": Format(load_fp16, store_fp16),
     "bf16": Format(load_bf16, store_bf16),

@@ -96,6 +96,7 @@ for _op, _emit in (
     (operator.sub, _B.fsub),
     (operator.mul, _B.fmul),
     (operator.truediv, _B.fdiv),
+    (operator.pow, lambda builder, a, b: call(builder, f"llvm.pow.v{LANES}f32", a.type, a, b)),
 ):
     _binary(_op, Floats, Floats, _emit)
 for _op, _emit in (
@@ -110,7 +111,12 @@ for _op, _emit in (
 ):
     _binary(_op, Bits, Bits, _emit)
     _binary(_op, Words, Words, _emit)
+_binary(operator.and_, Flags, Flags, _B.and_)
+_binary(operator.or_, Flags, Flags, _B.or_)
 _binary(operator.eq, Floats, Flags, lambda builder, a, b: builder.fcmp_ordered("==", a, b))
+_binary(operator.ne, Floats, Flags, lambda builder, a, b: builder.fcmp_unordered("!=", a, b))
+_binary(operator.lt, Floats, Flags, lambda builder, a, b: builder.fcmp_ordered("<", a, b))
+_binary(operator.le, Floats, Flags, lambda builder, a, b: builder.fcmp_ordered("<=", a, b))
 _binary(operator.gt, Floats, Flags, lambda builder, a, b: builder.fcmp_ordered(">", a, b))
 _binary(operator.gt, Words, Flags, lambda builder, a, b: builder.icmp_unsigned(">", a, b))
 
@@ -146,6 +152,17 @@ def where(_: Any, flags: Any, a: Any, b: Any) -> Any:
 @function(Floats())
 def zeros(builder: Any) -> Any:
     return vector(F32)(None)
+
+
+@function(Floats(types.float64))
+def repeated(builder: Any, x: Any) -> Any:
+    """A number rounded to fp32, in every lane."""
+    return splat(builder, builder.fptrunc(x, F32))
+
+
+@function(Flags(Flags))
+def inverted(builder: Any, flags: Any) -> Any:
+    return builder.not_(flags)
 
 
 @function(Words(types.int64))
@@ -184,6 +201,11 @@ def has_nan(builder: Any, x: Any) -> Any:
 @function(Floats(Floats))
 def sqrt(builder: Any, x: Any) -> Any:
     return call(builder, f"llvm.sqrt.v{LANES}f32", x.type, x)
+
+
+@function(Floats(Floats))
+def magnitude(builder: Any, x: Any) -> Any:
+    return call(builder, f"llvm.fabs.v{LANES}f32", x.type, x)
 
 
 @function(Bits(Floats))

@@ -52,11 +52,22 @@ def _either(builder: Any, block: Any, narrow: Any, in_order: Any) -> Any:
     return builder.select(builder.extract_value(block, 2), narrow, in_order)
 
 
+def _mask(builder: Any, block: Any) -> Any:
+    count = builder.trunc(builder.extract_value(block, 1), I32)
+    return builder.icmp_signed("<", vector(I32)(list(range(LANES))), splat(builder, count))
+
+
 @function(Bits(_BLOCK))
 def places(builder: Any, block: Any) -> Any:
     """Which of the block's elements each lane holds."""
     narrow = [*range(0, LANES, 2), *range(1, LANES, 2)]
     return _either(builder, block, vector(I32)(narrow), vector(I32)(list(range(LANES))))
+
+
+@function(Words(Words, _BLOCK))
+def existing(builder: Any, words: Any, block: Any) -> Any:
+    """Zero in the lanes beyond the tensor's end."""
+    return builder.select(_mask(builder, block), words, vector(I16)(None))
 
 
 @function(Bits(Words, _BLOCK))
@@ -90,14 +101,8 @@ def _access(builder: Any, element: Any, address: Any, block: Any) -> tuple[Any, 
     """A block's pointer, whether it is whole, and its mask."""
     start, count = (builder.extract_value(block, field) for field in (0, 1))
     at = builder.gep(builder.inttoptr(address, element.as_pointer()), [start])
-    mask = builder.icmp_signed(
-        "<", vector(I32)(list(range(LANES))), splat(builder, builder.trunc(count, I32))
-    )
-    return (
-        builder.bitcast(at, vector(element).as_pointer()),
-        builder.icmp_signed(">=", count, I64(LANES)),
-        mask,
-    )
+    whole = builder.icmp_signed(">=", count, I64(LANES))
+    return builder.bitcast(at, vector(element).as_pointer()), whole, _mask(builder, block)
 
 
 def _prefetch(builder: Any, pointer: Any, size: int) -> None:

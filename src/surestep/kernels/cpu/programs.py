@@ -13,6 +13,7 @@ from typing import Any
 from numba import carray
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
+from surestep.kernels.cpu.codegen import code_for
 from surestep.kernels.cpu.compiler import program
 from surestep.kernels.cpu.formats import FORMATS, NARROW, key_for, load_fp32, noise_for, store_fp32
 from surestep.kernels.cpu.lanes import (
@@ -22,24 +23,19 @@ from surestep.kernels.cpu.lanes import (
     inline,
     larger,
     largest,
+    magnitude,
     total,
     where,
     zeros,
 )
 from surestep.kernels.cpu.memory import Block, float_at, int_at
-from surestep.kernels.cpu.rules import RULES
-from surestep.kernels.records import GRADIENT, MOMENTS, SEED, STEP, WEIGHT, Layout
+from surestep.kernels.records import GRADIENT, MOMENTS, SEED, STEP, Layout
 
 
 @inline
 def clamp(x: Any, limit: float) -> Any:
     """A NaN passes through."""
     return where(x > limit, limit, where(-limit > x, -limit, x))
-
-
-@inline
-def magnitude(x: Any) -> Any:
-    return as_floats(as_bits(x) & 0x7FFFFFFF)
 
 
 @inline
@@ -109,42 +105,26 @@ def measure(gradient: str, norm_type: float, clamped: bool) -> Any:
 
 
 @cache
-def apply(layout: Layout, adjusts: bool) -> Any:
-    """Shares the multiplier and the limit, then the rows of coefficients. The step is already counted.
+def apply(layout: Layout, clamps: bool) -> Any:
+    """Shares the multiplier and the limit, then a row of options for each group. The step is already counted.
 
-    Without `adjusts` it ignores the limit and l2. The lean layouts are bound by arithmetic, and feel them.
+    Without `clamps` it ignores the limit. The lean layouts are bound by arithmetic, so there that saves time.
     """
-    row_type, prepare, update = RULES[layout.rule]
-    width, tag = len(row_type._fields), MOMENTS + 2 * len(layout.moments)
-    load_g = FORMATS[layout.gradient].load
-    load_w, store_w = FORMATS[layout.weight]
-    moments = [FORMATS[name] for name in (*layout.moments, "absent", "absent", "absent")]
-    (load_0, store_0), (load_1, store_1), (load_2, store_2) = moments[:3]
-    at_0, at_1, at_2 = (min(MOMENTS + 2 * k, tag - 2) for k in range(3))  # an absent one reads nothing
+    code, load_gradient = code_for(layout), FORMATS[layout.gradient].load
+    width, columns = len(layout.formula.fields), MOMENTS + 2 * len(layout.moments)
     stochastic = layout.stochastic
     narrow = NARROW.issuperset((layout.gradient, layout.weight, *layout.moments))
 
     def run(row: Any, start: int, stop: int, shared: Any, out: Any) -> None:
-        c = row_type(*to_fixed_tuple(carray(shared, 2 + width * (row[tag] + 1))[-width:], width))
-        step = float(float_at(row[STEP])[0])
-        constants, key = prepare(c, step), key_for(int_at(row[SEED])[0], step) if stochastic else 0
-        multiplier, limit, keep = c.sign * shared[0], shared[1], 1 - c.lr * c.decay
-        g_at, w_at, w_extra = row[GRADIENT], row[WEIGHT], row[WEIGHT + 1]
-        m0, m1, m2 = (row[at_0], row[at_0 + 1]), (row[at_1], row[at_1 + 1]), (row[at_2], row[at_2 + 1])
+        addresses, group = to_fixed_tuple(carray(row, columns), columns), row[columns]
+        options = to_fixed_tuple(carray(shared, 2 + width * (group + 1))[-width:], width)
+        multiplier, limit, step = shared[0], shared[1], float(float_at(row[STEP])[0])
+        constants, key = code.prepare(options, step), key_for(int_at(row[SEED])[0], step) if stochastic else 0
 
         def block(at: Block) -> None:
-            g = load_g(g_at, 0, at)
-            g = (clamp(g, limit) if adjusts else g) * multiplier
-            if adjusts and c.l2 != 0:  # 0 * inf would spoil a weight that is infinite on purpose
-                g = g + load_w(w_at, w_extra, at) * c.l2
-            old = load_0(m0[0], m0[1], at), load_1(m1[0], m1[1], at), load_2(m2[0], m2[1], at)
-            change, new = update(g, old, constants)
-            noise = noise_for(key, at)  # LLVM removes it where no format wants it
-            store_0(new[0], m0[0], m0[1], at, noise)
-            store_1(new[1], m1[0], m1[1], at, noise)
-            store_2(new[2], m2[0], m2[1], at, noise)
-            # Last, so that the moments are rounded while the division runs, and with registers to spare.
-            store_w(load_w(w_at, w_extra, at) * keep - change, w_at, w_extra, at, noise)
+            gradient = load_gradient(addresses[GRADIENT], 0, at)
+            gradient = (clamp(gradient, limit) if clamps else gradient) * multiplier
+            code.update(gradient, addresses, constants, at, noise_for(key, at))  # LLVM drops unused noise
 
         tail = stop - (stop - start) % LANES
         for i in range(start, tail, LANES):
@@ -152,7 +132,8 @@ def apply(layout: Layout, adjusts: bool) -> Any:
         if tail < stop:
             block(Block(tail, stop - tail, narrow))
 
-    return program(run, "_".join(("apply", *layout[:3], *layout.moments, f"{adjusts:d}")))
+    name = f"apply_{layout.formula.name:.32}_{layout.gradient}_{layout.weight}_{clamps:d}_{width}"
+    return program(run, f"{name}_{code.__name__}")
 
 
 @cache

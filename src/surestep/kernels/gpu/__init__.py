@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache
-from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,14 +17,15 @@ from triton.runtime import driver
 from surestep.common.transfer import refuse_capture, send
 from surestep.kernels.backend import Partials
 from surestep.kernels.choice import PLAIN_TYPES, fall_back, partition
-from surestep.kernels.gpu import norms, updates, words
+from surestep.kernels.gpu import common, norms, updates
+from surestep.kernels.gpu.codegen import code_for
 from surestep.kernels.gpu.launcher import INTERPRETED, Kernel, stream_of
-from surestep.kernels.gpu.rules import RULES
 from surestep.kernels.records import GRADIENT, PLAIN, Clip, Decision, Layout
-from surestep.kernels.table import CHUNK, Integers, Shape, Table, addresses, size_of
+from surestep.kernels.table import CHUNK, Integers, Shape, Table, addresses, doubles, size_of
+from surestep.kernels.tracing.formula import Groups
 
 _NORMS = {2.0: "2", 1.0: "1", math.inf: "inf"}
-_BLOCK: int = words.BLOCK.value
+_BLOCK: int = common.BLOCK.value
 
 # For `restore`: the integer as wide as a dtype, and the bits of its exponent.
 _BITS = {
@@ -48,19 +48,12 @@ def _deciding(norm: str) -> Kernel:
 
 
 @cache
-def _applying(layout: Layout, columns: int, fields: int) -> tuple[Kernel, Kernel]:
-    rule = RULES[layout.rule]
+def _applying(layout: Layout, columns: int) -> tuple[Kernel, Kernel]:
+    formula, formats = layout.formula, (layout.gradient, layout.weight, layout.moments)
+    code = code_for(formula)
     return (
-        Kernel(updates.prepare, columns, fields, rule.prepare),
-        Kernel(
-            updates.apply,
-            layout.gradient,
-            layout.weight,
-            layout.moments,
-            rule.update,
-            rule.constants,
-            layout.stochastic,
-        ),
+        Kernel(updates.prepare, columns, len(formula.fields), code.prepare),
+        Kernel(updates.apply, *formats, code.update, len(formula.constants), layout.stochastic),
     )
 
 
@@ -96,19 +89,18 @@ def _number(value: float | Tensor, device: torch.device) -> float | Tensor:
     return send(value, device) if isinstance(value, Tensor) and _on_device(value) else float(value)
 
 
-def _with_coefficients(pointers: Integers, rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
-    """A table followed by rows of float64, in one copy. What only a device knows is filled in there."""
-    values = list(chain.from_iterable(rows))
-    hidden: dict[int, Any] = {}
+def _with_options(pointers: Integers, values: list[float], device: torch.device) -> Tensor:
+    """A table followed by rows of float64, in one copy. Options on a device are filled in there."""
+    on_device: dict[int, Any] = {}
     if any(issubclass(kind, Tensor) for kind in set(map(type, values))):
-        hidden = {at: value for at, value in enumerate(values) if _on_device(value)}
-        values = [0.0 if at in hidden else float(value) for at, value in enumerate(values)]
-    parts = pointers.ravel(), np.array(values, np.float64).view(np.int64), np.fromiter(hidden, np.int64)
+        on_device = {at: value for at, value in enumerate(values) if _on_device(value)}
+        values = [0.0 if at in on_device else float(value) for at, value in enumerate(values)]
+    parts = pointers.ravel(), doubles(values).view(np.int64), np.fromiter(on_device, np.int64)
     table = _upload(np.concatenate(parts), device)
-    if hidden:
-        _, coefficients, places = table.split(list(map(len, parts)))
-        found = torch.cat([send(value.detach(), device).view(1) for value in hidden.values()])
-        coefficients.view(torch.float64)[places] = found.double()
+    if on_device:
+        _, options, places = table.split(list(map(len, parts)))
+        found = torch.cat([send(value.detach(), device).view(1) for value in on_device.values()])
+        options.view(torch.float64)[places] = found.double()
     return table
 
 
@@ -162,12 +154,12 @@ class GPU:
         kernel.launch(device, 1, joined, joined.shape[0], decision, *numbers)
         return decision
 
-    def apply(self, table: Table, layout: Layout, rows: Sequence[Sequence[float]], decision: Tensor) -> None:
+    def apply(self, table: Table, layout: Layout, groups: Groups, decision: Tensor) -> None:
         shape, device, count = table.shape, table.shape.device, len(table.shape.members)
-        pointers, decision = _with_coefficients(table.pointers(), rows, device), send(decision, device)
-        width = updates.SHARED.value + RULES[layout.rule].constants
+        pointers = _with_options(table.pointers(), layout.formula.rows(groups), device)
+        decision, width = send(decision, device), updates.SHARED.value + len(layout.formula.constants)
         constants = torch.empty(count, width, dtype=torch.float32, device=device)
-        prepare, update = _applying(layout, len(table.columns), len(rows[0]))
+        prepare, update = _applying(layout, len(table.columns))
         prepare.launch(device, -(-count // updates.ROWS.value), pointers, count, decision, constants)
         update.launch(device, _blocks(shape), self._chunks(shape), pointers, decision, constants)
 

@@ -122,9 +122,10 @@ def encode(
     start: tl.tensor,
     noise: tl.tensor,
 ) -> None:
-    """Masked elements hold too little to raise the scale."""
     RANGE: tl.constexpr = SIGNED_RANGE if SIGNED else UNSIGNED_RANGE
-    rounded = in_rows((bits_of(x) + (noise >> 12)) >> 16)
+    if mask is not None:  # a rule may turn the padding into anything, which would raise the scale
+        x = tl.where(mask, x, 0.0)
+    rounded = in_rows((bits_of(x if SIGNED else tl.abs(x)) + (noise >> 12)) >> 16)
     size = tl.minimum(rounded & 0x7FFF if SIGNED else rounded, LARGEST_CODED)
     scale = tl.maximum(tl.max(size, 1) >> 7, RANGE) - RANGE
     base = (scale << 7)[:, None]
@@ -159,7 +160,7 @@ def load(
         tl.static_assert((FORMAT == "bf16" or FORMAT == "bf16_master") or FORMAT == "bf16_stochastic")
         x = widen(get(values, tl.int16, i, mask))
     if FORMAT == "fp16_master" or FORMAT == "bf16_master":
-        # A master that no longer rounds to its weight is stale: the weight has been written, and that wins.
+        # Editing a weight resets its master: where the two no longer agree, the weight is used.
         master = get(extra, tl.float32, i, mask)
         x = tl.where(widen(narrow(master, FORMAT)) == x, master, x)
     return x

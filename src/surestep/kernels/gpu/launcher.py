@@ -18,10 +18,10 @@ from torch import Tensor
 from triton.compiler import ASTSource
 from triton.runtime import driver
 
-from surestep.kernels.gpu import words
+from surestep.kernels.gpu import common
 
 # Triton settles this when a program is defined, whatever TRITON_INTERPRET says later.
-INTERPRETED = not isinstance(words.number, triton.JITFunction)
+INTERPRETED = not isinstance(common.number, triton.JITFunction)
 
 Argument = Tensor | float | None
 
@@ -34,7 +34,7 @@ def stream_of(device: torch.device) -> int:
 
 
 def _packed(argument: Argument) -> Tensor | int | None:
-    """A float goes as its bits, for `words.number`: Triton would round it to fp32."""
+    """A float goes as its bits, for `common.number`: Triton would round it to fp32."""
     return _BITS.unpack(_DOUBLE.pack(argument))[0] if isinstance(argument, float) else argument
 
 

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from surestep.kernels import records, reference
+from surestep.kernels.gpu.common import CHUNK, clamp, locate, number
 from surestep.kernels.gpu.formats import load
-from surestep.kernels.gpu.words import CHUNK, clamp, locate, number
 
 _FP32_MAX = tl.constexpr(reference.FP32_MAX)
 _NOT_FINITE = tl.constexpr(float(records.Reason.GRADIENT))

@@ -8,14 +8,14 @@ import triton
 import triton.language as tl
 
 from surestep.kernels import records
+from surestep.kernels.gpu.common import BLOCK, clamp, locate, number, read
 from surestep.kernels.gpu.formats import key_for, load, noise_for, store
-from surestep.kernels.gpu.words import BLOCK, clamp, locate, number, read
 
 GRADIENT, STEP, SEED, WEIGHT, MOMENTS = map(
     tl.constexpr, (records.GRADIENT, records.STEP, records.SEED, records.WEIGHT, records.MOMENTS)
 )
 ROWS = tl.constexpr(128)  # tensors that one program prepares
-SHARED = tl.constexpr(4)  # constants that every rule has, ahead of its own
+SHARED = tl.constexpr(2)  # the gradient's multiplier and limit, which come before the rule's own constants
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def prepare(
     FIELDS: tl.constexpr,
     rule: tl.constexpr,
 ) -> None:
-    """Count each tensor's step, and work out its constants. Rows of coefficients follow the table's own."""
+    """Count each tensor's step, and work out its constants. The groups' options follow the table."""
     reason, multiplier, limit = read(decision, 3)
     if reason == 0:
         t = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -36,10 +36,9 @@ def prepare(
         pointers = table + (COLUMNS + 1) * tl.where(live, t, 0)
         counter = tl.load(pointers + STEP).to(tl.pointer_type(tl.float32))
         step = tl.load(counter, live, other=0.0) + 1
-        coefficients = (table + (COLUMNS + 1) * count).to(tl.pointer_type(tl.float64))
-        row = read(coefficients + FIELDS * tl.load(pointers + COLUMNS), FIELDS)
-        lr, sign, l2, decay = row[0], row[1], row[2], row[3]
-        found = (sign * multiplier, limit, l2, 1 - lr * decay) + rule(row, step.to(tl.float64))  # noqa: RUF005
+        options = (table + (COLUMNS + 1) * count).to(tl.pointer_type(tl.float64))
+        row = read(options + FIELDS * tl.load(pointers + COLUMNS), FIELDS)
+        found = (multiplier, limit) + rule(row, step.to(tl.float64))  # noqa: RUF005
         for k in tl.static_range(len(found)):
             tl.store(constants + len(found) * t + k, found[k].to(tl.float32), live)
         tl.debug_barrier()  # every warp has read the counts before one overwrites them
@@ -64,22 +63,17 @@ def _update(
     moments: tl.tuple = ()
     for k in tl.static_range(len(M)):  # Triton 3.6 hands out a tuple's strings bare, hence the constexpr
         moments += (load(tl.constexpr(M[k]), row[MOMENTS + 2 * k], row[MOMENTS + 2 * k + 1], i, mask, start),)
-    multiplier, limit, l2, keep = read(constants, SHARED)
-    own = read(constants + SHARED, OWN)
-    g = clamp(g, limit) * multiplier
-    if l2 != 0:  # 0 * inf would spoil a weight that is infinite on purpose
-        g += w * l2
-    change, new = rule(g, moments, own)
+    multiplier, limit = read(constants, SHARED)
+    new = rule(w, clamp(g, limit) * multiplier, moments, read(constants + SHARED, OWN))
     noise = 0
     if STOCHASTIC:
         seed, step = row[SEED].to(tl.pointer_type(tl.int32)), row[STEP].to(tl.pointer_type(tl.float32))
         noise = noise_for(key_for(tl.load(seed), tl.load(step)), start, i)
     for k in tl.static_range(len(M)):
-        store(
-            tl.constexpr(M[k]), new[k], row[MOMENTS + 2 * k], row[MOMENTS + 2 * k + 1], i, mask, start, noise
-        )
+        values, extra = row[MOMENTS + 2 * k], row[MOMENTS + 2 * k + 1]
+        store(tl.constexpr(M[k]), new[1 + k], values, extra, i, mask, start, noise)
     # Last, or the 8-bit codes would wait in registers for the division.
-    store(W, w * keep - change, row[WEIGHT], row[WEIGHT + 1], i, mask, start, noise)
+    store(W, new[0], row[WEIGHT], row[WEIGHT + 1], i, mask, start, noise)
 
 
 @triton.jit

@@ -1,0 +1,71 @@
+"""A traced rule as Triton code. Its operations are the CPU's, so that both round alike."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+import triton
+import triton.language as tl
+
+from surestep.kernels.tracing.formula import Formula
+from surestep.kernels.tracing.graph import GRADIENT, OPERATORS, WEIGHT, Printer, node
+from surestep.kernels.tracing.rule import Variant
+from surestep.kernels.tracing.source import function_source, module_from, tuple_source
+
+_IMPORTS = """\
+import triton
+import triton.language as tl
+from surestep.kernels.gpu.codegen import power
+"""
+_JIT = "@triton.jit\n"
+
+_SHARED = OPERATORS | {
+    "neg": "{} * -1.0",  # Triton's minus is 0 - x, which loses the sign of a zero
+    "abs": "tl.abs({})",
+}
+_NUMBERS = _SHARED | {
+    "literal": "tl.full(step.shape, {}, tl.float64)",
+    "float": "{}.to(tl.float64)",
+    "pow": "power({}, {})",
+    "sqrt": "tl.sqrt({})",
+    "exp": "tl.exp({})",
+    "log": "tl.log({})",
+}
+_ELEMENTS = _SHARED | {
+    "broadcast": "tl.broadcast_to({}, gradient.shape)",
+    "float": "{}.to(tl.float32)",
+    "pow": "power({}.to(tl.float64), {}.to(tl.float64)).to(tl.float32)",
+    "div": "tl.div_rn({}, {})",
+    "sqrt": "tl.sqrt_rn({})",
+    "where": "tl.where({}, {}, {})",
+}
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """C's pow, in float64. Triton has none that its interpreter can run too."""
+    size = tl.where((exponent == 0) | (tl.abs(base) == 1), 1.0, tl.exp(exponent * tl.log(tl.abs(base))))
+    whole = tl.floor(exponent) == exponent
+    odd = whole & (tl.floor(exponent * 0.5) != exponent * 0.5)
+    signed = tl.where(odd & (base.to(tl.int64, bitcast=True) < 0), size * -1.0, size)
+    return tl.where((base < 0) & (base > float("-inf")) & ~whole, float("nan"), signed)
+
+
+def code_for(formula: Formula) -> ModuleType:
+    """A module with `prepare(row, step)`, and `update(weight, gradient, moments, constants)`.
+
+    `update` returns the new weight, then the new moments.
+    """
+    known = {WEIGHT: "weight", GRADIENT: "gradient"}
+    known |= {node("moment", key): f"moments[{at}]" for at, key in enumerate(formula.keys)}
+    known |= {number: f"constants[{at}]" for at, number in enumerate(formula.constants)}
+    results = [f"new{at}" for at in range(1 + len(formula.keys))]
+
+    def body(case: Variant) -> list[str]:
+        printer = Printer(_ELEMENTS, known, prefix=f"case{formula.cases.index(case)}_")
+        *moments, weight = printer.compute(*case.new_moments, case.new_weight)
+        return [*printer.lines, *map("{} = {}".format, results, (weight, *moments))]
+
+    lines = [*formula.switch_source(body), f"return {tuple_source(results)}"]
+    update = function_source("update(weight, gradient, moments, constants)", lines)
+    return module_from(f"{_IMPORTS}\n{_JIT}{formula.prepare_source(_NUMBERS)}\n{_JIT}{update}")
