@@ -47,6 +47,7 @@ SAVED_AS = {
     **{name: PLAIN.encode(name) for name in ("utf-8", "utf-8-sig", "cp1252")},
     **{name: PLAIN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
     "utf-16-be with a mark": codecs.BOM_UTF16_BE + PLAIN.encode("utf-16-be"),
+    "two encodings": LINES[0].encode() + "\n“Voilà”\nthe end".encode("cp1252"),
     "crlf": PLAIN.replace("\n", "\r\n").encode(),
     "cr": PLAIN.replace("\n", "\r").encode(),
     "blank lines": PLAIN.replace("\n", " \n\n\t\n").encode(),
@@ -59,11 +60,6 @@ SAVED_AS = {
 @pytest.mark.parametrize("way", SAVED_AS)
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, way):
     assert read_text(saved(tmp_path, SAVED_AS[way])).lines == LINES
-
-
-def test_a_file_in_two_encodings_is_read_in_one_and_says_which(tmp_path):
-    read = read_text(saved(tmp_path, "café\n".encode() + "“Voilà”\nthe end".encode("cp1252")))
-    assert read == ("text.txt (read as WINDOWS-1252)", ["cafÃ©", "“Voilà”", "the end"])
 
 
 def test_a_huge_file_is_cut_between_characters_and_says_so(tmp_path, monkeypatch):

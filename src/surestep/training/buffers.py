@@ -55,11 +55,11 @@ class _Buffer:
 
     def changed(self) -> bool:
         """Whether it has been replaced or written since the last call."""
-        now = own_buffers(self.module).get(self.name)
+        now: Any = own_buffers(self.module).get(self.name)
         if now is self.tensor and (self._version is None or version(self.tensor) == self._version):
             return False
         self.replaced |= now is not self.tensor
-        self.tensor, self._version = now, version(now) if _can_restore(now) else None  # type: ignore[arg-type]
+        self.tensor, self._version = now, version(now) if _can_restore(now) else None
         return True
 
     def fits(self) -> bool:

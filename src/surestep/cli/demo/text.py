@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 import unicodedata
 from pathlib import Path
@@ -9,8 +10,9 @@ from typing import NamedTuple
 
 MOST_BYTES = 16 * 2**20  # far more than a run gets through
 
-# Among all encodings, a short Western text is easily taken for a Central European or Japanese one.
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+# A byte that is not UTF-8 is read as Windows-1252, so that a file which mixes the two reads too.
+_WESTERN = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)}
 _JUNK = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f\ufffd]")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -42,14 +44,18 @@ def read_text(path: Path) -> Text:
     except OSError as error:
         raise ValueError(f"--text {path}: {error.strerror or error}; give a readable text file") from None
 
-    encoding = chardet.detect(data, max_bytes=MOST_BYTES, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-    content, junk = _JUNK.subn("", _COLOURS.sub("", data.decode(encoding, "replace")))
+    found = chardet.detect(data, include_encodings=_UNICODE, no_match_encoding="utf-8")
+    encoding = (found["encoding"] or "utf-8").upper()
+    errors = "surrogateescape" if encoding.startswith("UTF-8") else "replace"
+    decoded = codecs.getincrementaldecoder(encoding)(errors).decode(data, final=not more)
+    content, junk = _JUNK.subn("", _COLOURS.sub("", western := decoded.translate(_WESTERN)))
     if junk > 1 + len(content) // 100:  # a stray one, such as DOS's end-of-file mark, is let through
-        raise ValueError(f"--text {path}: holds binary data or mixed encodings; save it as plain UTF-8 text")
+        raise ValueError(f"--text {path}: holds binary data, not text; unpack it or export it as plain text")
     if not (lines := _lines(content)):
         raise ValueError(f"--text {path}: is empty; give a file with some text in it")
     part = f", first {MOST_BYTES >> 20} MiB" if more else ""
-    return Text(f"{path.name} (read as {encoding.upper()}{part})", lines)
+    name = encoding if western == decoded else "Windows-1252"
+    return Text(f"{path.name} (read as {name}{part})", lines)
 
 
 def _lines(content: str) -> list[str]:
