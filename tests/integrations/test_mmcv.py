@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import surestep
-from surestep.integrations.apex import _state, amp
+from surestep.integrations.apex import _amp_state, amp
 from tests.support import ranks
 from tests.support.mmcv import PLAIN, Net, Point, big_batches, hook_of, run, runner_for, weights
 
@@ -51,7 +51,7 @@ HOOKS = {
 
 @pytest.fixture(autouse=True)
 def amp_as_it_was():
-    with mock.patch.dict(vars(_state.amp_state)):
+    with mock.patch.dict(vars(_amp_state.amp_state)):
         yield
 
 
@@ -90,7 +90,7 @@ def test_a_resume_from_inside_a_window_is_exact(tmp_path, hook, kind):
 @ranks.on(2)
 def test_two_ranks_resume_from_the_checkpoint_of_the_first(tmp_path):
     for hook, kind in [("cumulative", "epochs"), ("fp16", "iters"), ("O2", "iters")]:
-        with mock.patch.dict(vars(_state.amp_state)):
+        with mock.patch.dict(vars(_amp_state.amp_state)):
             _, again = assert_resumes(tmp_path / hook, hook, kind)
         ranks.assert_agreed(weights(again))
 

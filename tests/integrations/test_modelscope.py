@@ -20,7 +20,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 import surestep
 from surestep.integrations import modelscope as ours
-from surestep.integrations.apex import _state
+from surestep.integrations.apex import _amp_state
 from tests.support import ranks
 
 pytestmark = pytest.mark.slow
@@ -37,7 +37,7 @@ REGISTERED, REGISTRY[NAME] = REGISTRY[NAME], apex_optimizer_hook.ApexAMPOptimize
 
 @contextmanager
 def registered():
-    with mock.patch.dict(vars(_state.amp_state)):
+    with mock.patch.dict(vars(_amp_state.amp_state)):
         REGISTRY[NAME] = REGISTERED
         try:
             yield

@@ -1,4 +1,4 @@
-"""Our optimizer in place of the torch namesake that a host has built."""
+"""Our optimizer in place of the torch namesake that a trainer has built."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import surestep
-from surestep.integrations._fused import fused
+from surestep.host_api import swap_for_fused
 
 OPTIONS = {
     "Adam": {"amsgrad": True, "weight_decay": 0.1},
@@ -37,7 +37,7 @@ def test_it_goes_on_as_torch_would_under_the_scheduler_of_the_old_one(kind):
     twin = copy.deepcopy(model)
     stock, (old, scheduler) = build(twin, kind), build(model, kind)
     train(model, old, scheduler)
-    ours = fused(old)
+    ours = swap_for_fused(old)
     assert type(ours) is getattr(surestep, kind)
     assert ours.param_groups[0]["name"] == "weights"
     for loader in (ours, old):
@@ -51,7 +51,7 @@ def test_it_goes_on_as_torch_would_under_the_scheduler_of_the_old_one(kind):
 def test_a_group_that_is_added_to_the_old_one_is_trained():
     first, second = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
     old = torch.optim.SGD([first], lr=0.5)
-    ours = fused(old)
+    ours = swap_for_fused(old)
     old.add_param_group({"params": [second]})
     (first + 2 * second).backward()
     ours.step()
@@ -67,4 +67,4 @@ def test_an_optimizer_with_anything_of_the_users_stays():
     stepped.register_step_post_hook(print)
     saved.register_state_dict_post_hook(print)
     for optimizer in (Mine(params), stepped, saved, torch.optim.SGD(params, fused=False)):
-        assert fused(optimizer) is optimizer
+        assert swap_for_fused(optimizer) is optimizer

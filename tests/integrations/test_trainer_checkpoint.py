@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 import surestep
-from surestep.integrations._state import KEY, Carrier
+from surestep.checkpoint.trainer import KEY
+from surestep.host_api import EmbeddedStepper
 from tests.support import ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:a Stepper was dropped")
@@ -35,16 +36,16 @@ def carried(model, optimizer, precision=None, ddp=False):
         model = nn.parallel.DistributedDataParallel(model)
     scale = surestep.DynamicLossScale(16, growth_interval=1)
     stepper = surestep.Stepper(model, optimizer, precision=precision, accumulate=3, loss_scale=scale)
-    return model, Carrier(stepper, optimizer)
+    return model, EmbeddedStepper(stepper, optimizer)
 
 
-def train(model, carrier, start, stop):
+def train(model, embedded, start, stop):
     rank = dist.get_rank() if dist.is_initialized() else 0
     for at in range(start, stop):
         x = torch.randn(3 + (at + rank) % 4, 4, generator=torch.Generator().manual_seed(2 * at + rank))
-        with carrier.stepper.forward():
+        with embedded.stepper.forward():
             loss = model(x).float().square().mean()
-        report = carrier.stepper.step(loss, len(x))
+        report = embedded.stepper.step(loss, len(x))
     return report
 
 
@@ -57,29 +58,33 @@ def checkpoint(model, optimizer):
 def resumed(saved, kind="ours", precision=None, early=True, ddp=False):
     plain, optimizer = parts(kind)
     if not early:
-        model, carrier = carried(plain, optimizer, precision, ddp)
+        model, embedded = carried(plain, optimizer, precision, ddp)
     plain.load_state_dict(saved[0])
     optimizer.load_state_dict(saved[1])
     if early:
-        model, carrier = carried(plain, optimizer, precision, ddp)
+        model, embedded = carried(plain, optimizer, precision, ddp)
     assert KEY not in optimizer.param_groups[0]
-    return model, optimizer, carrier
+    return model, optimizer, embedded
 
 
 def assert_resumes(kind, precision, early, stop, ddp=False):
     model, optimizer = parts(kind)
-    model, carrier = carried(model, optimizer, precision, ddp)
-    train(model, carrier, 0, stop)
-    carrier.extra["seen"] = stop
-    carrier.share()
+    model, embedded = carried(model, optimizer, precision, ddp)
+    train(model, embedded, 0, stop)
+    embedded.checkpoint.extra["seen"] = stop
+    embedded.checkpoint.share()
     saved = checkpoint(model, optimizer)
     saved = ranks.everyones(saved)[0] if ddp else saved
-    report = train(model, carrier, stop, 9)
+    report = train(model, embedded, stop, 9)
 
     model, _, again = resumed(saved, kind, precision, early, ddp)
-    assert (again.loaded, again.extra, again.micro_batches) == (True, {"seen": stop}, stop % 3)
+    assert (again.checkpoint.loaded, again.checkpoint.extra, again.micro_batches) == (
+        True,
+        {"seen": stop},
+        stop % 3,
+    )
     assert train(model, again, stop, 9).as_dict() == report.as_dict()
-    assert torch.equal(ranks.weights(again.stepper), ranks.weights(carrier.stepper))
+    assert torch.equal(ranks.weights(again.stepper), ranks.weights(embedded.stepper))
 
 
 @pytest.mark.parametrize("stop", [3, 5])
@@ -101,22 +106,22 @@ def test_the_state_of_rank_0_resumes_every_rank(precision):
 def test_sharing_a_window_leaves_its_update_as_it_was():
     found = []
     for share in (False, True):
-        model, carrier = carried(*parts(), ddp=True)
+        model, embedded = carried(*parts(), ddp=True)
         for at in range(3):
-            report = train(model, carrier, at, at + 1)
+            report = train(model, embedded, at, at + 1)
             if share:
-                carrier.share()
+                embedded.checkpoint.share()
         found.append((report.loss, report.weight, report.grad_norm))
     assert found[1] == pytest.approx(found[0], rel=1e-6)
 
 
 def saved_on_ranks(share):
     model, optimizer = parts()
-    model, carrier = carried(model, optimizer, ddp=True)
-    train(model, carrier, 0, 4)
-    carrier.share()
+    model, embedded = carried(model, optimizer, ddp=True)
+    train(model, embedded, 0, 4)
+    embedded.checkpoint.share()
     if not share:
-        train(model, carrier, 4, 5)
+        train(model, embedded, 4, 5)
     file = io.BytesIO()
     torch.save(checkpoint(model, optimizer), file)
     return file.getvalue()
@@ -132,16 +137,16 @@ def test_a_window_that_was_not_shared_does_not_pass_for_that_of_all_ranks():
 def test_on_another_number_of_ranks_only_the_window_is_lost_and_that_is_logged(caplog):
     saved = torch.load(io.BytesIO(ranks.call(2, saved_on_ranks, share=True)[0]))
     with caplog.at_level(logging.WARNING, "surestep"):
-        *_, carrier = resumed(saved)
+        *_, embedded = resumed(saved)
     assert "saved on 2 ranks, not 1" in caplog.text
-    assert (carrier.micro_batches, carrier.stepper.updates, carrier.stepper.loss_scale) == (0, 1, 32)
+    assert (embedded.micro_batches, embedded.stepper.updates, embedded.stepper.loss_scale) == (0, 1, 32)
 
 
 @pytest.fixture
 def saved():
     model, optimizer = parts()
-    model, carrier = carried(model, optimizer)
-    train(model, carrier, 0, 4)
+    model, embedded = carried(model, optimizer)
+    train(model, embedded, 0, 4)
     return checkpoint(model, optimizer)
 
 
@@ -155,15 +160,15 @@ def test_stock_torch_loads_the_checkpoint_and_the_moments_are_stored_once(saved)
 
 def test_a_stock_checkpoint_loads(saved):
     del saved[1]["param_groups"][0][KEY]
-    model, optimizer, carrier = resumed(saved)
-    assert not carrier.loaded
+    model, optimizer, embedded = resumed(saved)
+    assert not embedded.checkpoint.loaded
     assert optimizer.state[model[0].weight]["step"] == 1
 
 
 def test_the_loaded_state_dict_is_left_alone(saved):
     before = copy.deepcopy(saved[1]["param_groups"][0][KEY]["stepper"]["window"]["gradients"])
-    model, _, carrier = resumed(saved)
-    train(model, carrier, 4, 6)
+    model, _, embedded = resumed(saved)
+    train(model, embedded, 4, 6)
     torch.testing.assert_close(saved[1]["param_groups"][0][KEY]["stepper"]["window"]["gradients"], before)
 
 
@@ -207,13 +212,13 @@ def test_a_copy_of_the_optimizer_is_a_plain_one(saved):
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_the_stepper_can_still_be_saved_by_itself(tmp_path, kind):
-    model, carrier = carried(*parts(kind), "bf16-weights")
-    train(model, carrier, 0, 4)
-    assert KEY not in carrier.stepper.state_dict()["optimizers"][0]["groups"][0]["options"]
-    surestep.save(tmp_path / "run.pt", carrier.stepper)
-    report = train(model, carrier, 4, 6)
-    surestep.load(tmp_path / "run.pt", carrier.stepper)
-    assert train(model, carrier, 4, 6).as_dict() == report.as_dict()
+    model, embedded = carried(*parts(kind), "bf16-weights")
+    train(model, embedded, 0, 4)
+    assert KEY not in embedded.stepper.state_dict()["optimizers"][0]["groups"][0]["options"]
+    surestep.save(tmp_path / "run.pt", embedded.stepper)
+    report = train(model, embedded, 4, 6)
+    surestep.load(tmp_path / "run.pt", embedded.stepper)
+    assert train(model, embedded, 4, 6).as_dict() == report.as_dict()
 
 
 def one_weight(kind):
@@ -224,21 +229,23 @@ def one_weight(kind):
     return optimizer, *carried(model, optimizer, "bf16-true", ddp=dist.is_initialized())
 
 
-def feed(model, carrier, *gradients):
+def feed(model, embedded, *gradients):
     for gradient in gradients:
-        with carrier.stepper.forward():
+        with embedded.stepper.forward():
             loss = model(torch.tensor([gradient], dtype=torch.bfloat16)).float().sum()
-        carrier.stepper.step(loss)
+        embedded.stepper.step(loss)
 
 
 def assert_format_1_goes_on(name, kind, mean):
     """Saved after three gradients of 2^-10 and one of 1/16, which on a second rank was 7/16."""
-    optimizer, model, carrier = one_weight(kind)
+    optimizer, model, embedded = one_weight(kind)
     saved = torch.load(Path(__file__).parents[1] / "data" / "carried-1.pt", weights_only=True)
     optimizer.load_state_dict(saved[name])
-    assert (carrier.extra, carrier.stepper.loss_scale) == ({"iterations": 4}, 32)
-    feed(model, carrier, 1 / 16, 1 / 16)
-    assert carrier.stepper.fp32_weights()["weight"].item() == pytest.approx(1 - 1.5 * 2**-10 - mean, abs=1e-7)
+    assert (embedded.checkpoint.extra, embedded.stepper.loss_scale) == ({"iterations": 4}, 32)
+    feed(model, embedded, 1 / 16, 1 / 16)
+    assert embedded.stepper.fp32_weights()["weight"].item() == pytest.approx(
+        1 - 1.5 * 2**-10 - mean, abs=1e-7
+    )
 
 
 @pytest.mark.parametrize("kind", ["ours", "foreign"])

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import surestep
-from surestep.integrations._state import Carrier
+from surestep.host_api import EmbeddedStepper
 from surestep.training import metric_sums
 from tests.support import fake_gpu
 from tests.support.ranks import assert_agreed, collectives, everyones, mine, on, wrap
@@ -305,16 +305,16 @@ def test_each_rank_gets_its_own_sums_back_from_a_checkpoint(by, tmp_path):
     def build():
         model = wrap(Point())
         stepper = descend(model, accumulate=2)
-        return model, stepper, Carrier(stepper, stepper.optimizers[0])
+        return model, stepper, EmbeddedStepper(stepper, stepper.optimizers[0])
 
-    model, stepper, carrier = build()
+    model, stepper, embedded = build()
     step(stepper, model, mine(1, 2), **mine({"a": 8}, {"b": 1}))
     again, resumed, _ = build()
     if by == "save":
         surestep.save(tmp_path / "run", stepper)
         surestep.load(tmp_path / "run", resumed)
     else:
-        carrier.share()
+        embedded.checkpoint.share()
         resumed.optimizers[0].load_state_dict(everyones(stepper.optimizers[0].state_dict())[0])
     metrics = step(resumed, again, a=2, b=3).metrics
     assert metrics == {"a": 4, "b": 2}

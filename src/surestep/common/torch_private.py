@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -96,19 +97,51 @@ def in_sharding_code(filename: str) -> bool:
     return filename.endswith("_fsdp_param_group.py")
 
 
-def step_is_replaced(optimizer: torch.optim.Optimizer, own_step: Callable[..., Any]) -> bool:
-    """Whether a subclass or a patch stands between `optimizer.step` and `own_step`, but for a scheduler's."""
+# What schedulers write on the function with which they count calls of `step`: torch's, mmengine's, and those
+# that were copied from an older torch.
+_COUNTER_MARKS = "_wrapped_by_lr_sched", "_with_counter", "with_counter"
+
+
+def has_own_mark(wrapper: Any, mark: str) -> bool:
+    """Whether a wrapper has an attribute that `functools.wraps` did not copy from the function inside."""
+    return hasattr(wrapper, mark) and not hasattr(getattr(wrapper, "__wrapped__", wrapper), mark)
+
+
+def step_is_replaced(
+    optimizer: torch.optim.Optimizer,
+    own_step: Callable[..., Any],
+    transparent: Callable[[Any], bool] = lambda _: False,
+) -> bool:
+    """Whether a subclass or a patch stands between `optimizer.step` and `own_step`.
+
+    A scheduler's call counter does not count, and neither does a patch that is `transparent`.
+    """
     step = type(optimizer).step
-    patch = vars(optimizer).get("step")
-    by_scheduler = hasattr(patch, "_wrapped_by_lr_sched") and getattr(patch, "__wrapped__", None) is step
-    wrapped_once = getattr(step, "__wrapped__", None) is own_step  # by torch, to run the hooks
-    return not wrapped_once or (patch is not None and not by_scheduler)
+    if getattr(step, "__wrapped__", None) is not own_step:  # torch wraps it once, to run the hooks
+        return True
+    patch = vars(optimizer).get("step", step)
+    while patch is not step:
+        if isinstance(patch, MethodType) and patch.__self__ is optimizer:
+            patch = patch.__func__
+        elif transparent(patch) or any(has_own_mark(patch, mark) for mark in _COUNTER_MARKS):
+            patch = patch.__wrapped__
+        else:
+            return True
+    return False
 
 
 def step_is_hooked(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether step hooks or a profiler wait for a call of `optimizer.step`."""
+    """Whether step hooks, a profiler or a patch wait for a call of `optimizer.step`.
+
+    The patch of torch's schedulers does not: `mark_stepped` does all that it would.
+    """
+    patch = vars(optimizer).get("step")
+    by_torch = hasattr(patch, "_wrapped_by_lr_sched") and (
+        getattr(patch, "__wrapped__", None) is type(optimizer).step
+    )
     return bool(
-        optimizer._optimizer_step_pre_hooks
+        (patch is not None and not by_torch)
+        or optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks

@@ -10,16 +10,17 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from surestep import groups, optim
+from surestep import groups
 from surestep.config.files import join
 from surestep.config.schema import Fields, checked, chosen, errors_named, fields_of
 from surestep.groups.builders import Group
+from surestep.optim.namesakes import NAMESAKES
 
 _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
-    name: kind
+    name: NAMESAKES.get(kind, kind)
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
-} | {"AdamW": optim.AdamW, "Adam": optim.Adam, "SGD": optim.SGD}
+}
 
 _BUILDERS: dict[str, Callable[..., list[Group]]] = {
     "no_decay": groups.no_decay,

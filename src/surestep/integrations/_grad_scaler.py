@@ -1,4 +1,4 @@
-"""The arguments and the state of torch's `GradScaler`, in which hosts spell a loss scale."""
+"""The arguments and the state of torch's `GradScaler`, in which trainers spell a loss scale."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from surestep.errors import positive
-from surestep.integrations._inside import scaler_of
-from surestep.loss_scale import DynamicLossScale
-from surestep.stepper import Stepper
+from surestep import DynamicLossScale
+from surestep.host_api import Scaler, positive
 
 
 def rule_for(arguments: Mapping[str, Any]) -> DynamicLossScale | None:
@@ -22,15 +20,14 @@ def rule_for(arguments: Mapping[str, Any]) -> DynamicLossScale | None:
     return DynamicLossScale(**options) if options.pop("enabled", True) else None
 
 
-def load_scale(stepper: Stepper, saved: Mapping[str, Any] | None) -> None:
+def load_scale(scaler: Scaler, saved: Mapping[str, Any] | None) -> None:
     """A `GradScaler` that was off saves `{}`, which changes nothing."""
     if saved:
         state = {"scale": saved["scale"], "streak": saved["_growth_tracker"], "dynamic": True, "overflows": 0}
-        scaler_of(stepper).load(state)
+        scaler.load(state)
 
 
-def scale_state(stepper: Stepper) -> dict[str, Any]:
-    scaler = scaler_of(stepper)
+def scale_state(scaler: Scaler) -> dict[str, Any]:
     state, rule = scaler.state(), scaler.rule or DynamicLossScale()
     return {
         "scale": state["scale"],

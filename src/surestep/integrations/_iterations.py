@@ -1,4 +1,4 @@
-"""A stepper under a host that counts iterations and calls a hook before and after each forward pass."""
+"""A stepper under a trainer that counts iterations and calls a hook before and after each forward pass."""
 
 from __future__ import annotations
 
@@ -9,45 +9,42 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep.errors import DivergenceError, log
-from surestep.integrations._inside import set_clip
-from surestep.integrations._state import Carrier
-from surestep.kernels.records import Clip
-from surestep.report import Report
-from surestep.stepper import Stepper
-from surestep.update import stages
+from surestep import DivergenceError, Report, Stepper
+from surestep.host_api import EmbeddedStepper, check_options, log
 
-DONE = "iterations"  # in a carrier's `extra`: how many lie behind its state
+DONE = "iterations"  # in the checkpoint's `extra`: how many lie behind its state
 GradClip = Mapping[str, Any] | None
 
 _CLIP_KEYS = "max_norm", "norm_type", "error_if_nonfinite", "foreach"
 
 
-def clipping(grad_clip: GradClip) -> Clip:
-    """`grad_clip` holds the arguments of torch's `clip_grad_norm_`."""
+def clipping(grad_clip: GradClip) -> dict[str, Any]:
+    """The arguments of torch's `clip_grad_norm_`, checked, as those of a stepper."""
     if grad_clip is None:
-        return stages.clipping(None, 2.0, None)
+        return {}
     if not (isinstance(grad_clip, Mapping) and {"max_norm"} <= grad_clip.keys() <= set(_CLIP_KEYS)):
         raise ValueError(
             f"grad_clip={grad_clip!r}: must be None, or a dict with max_norm and any of "
             f"{', '.join(_CLIP_KEYS[1:])}"
         )
+    options = {"clip_norm": grad_clip["max_norm"], "norm_type": grad_clip.get("norm_type", 2.0)}
     try:
-        return stages.clipping(grad_clip["max_norm"], grad_clip.get("norm_type", 2.0), None)
+        check_options(**options)
     except ValueError as error:
         raise ValueError(f"grad_clip={grad_clip!r}: {error}") from None
+    return options
 
 
-class Iterations:
-    """The host says where a window ends. Its checkpoints carry the stepper, inside `optimizer`'s state."""
+class Iterations(EmbeddedStepper):
+    """The trainer says where a window ends."""
 
     def __init__(self, stepper: Stepper, optimizer: Optimizer) -> None:
-        self.stepper, self.carrier = stepper, Carrier(stepper, optimizer)
+        super().__init__(stepper, optimizer)
         self._forward = ExitStack()
 
     def before_forward(self, iteration: int, accumulate: int, last: bool) -> None:
         self._forward.close()  # still open if the last forward pass raised
-        if (done := self.carrier.extra.get(DONE, iteration)) != iteration and self.carrier.micro_batches:
+        if (done := self.checkpoint.extra.get(DONE, iteration)) != iteration and self.micro_batches:
             log.warning("the open window of iteration %d is dropped: the run is at %d", done, iteration)
             self.stepper.discard()
         self.stepper.accumulate = accumulate
@@ -58,10 +55,10 @@ class Iterations:
     ) -> Report | None:
         self._forward.close()
         self.stepper.backward(loss, weight)
-        self.carrier.extra[DONE] = iteration + 1
+        self.checkpoint.extra[DONE] = iteration + 1
         if not last:
             return None
-        set_clip(self.stepper, clipping(grad_clip))  # other hooks may change it during a run
+        self.set_clip(**clipping(grad_clip))  # other hooks may change it during a run
         report = self.stepper.flush()
         if report and grad_clip and grad_clip.get("error_if_nonfinite") and report.culprits:
             raise DivergenceError(

@@ -6,19 +6,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from surestep.integrations._hosts import require
+from surestep.integrations._extras import require
 
 require("mmcv", extra="mmcv")
 
 from mmcv import runner as stock
 
-from surestep.errors import count, positive
-from surestep.integrations._fused import fused
+from surestep import DynamicLossScale, Stepper
+from surestep.host_api import LossScale, count, positive, swap_for_fused
 from surestep.integrations._grad_scaler import load_scale, rule_for, scale_state
 from surestep.integrations._iterations import DONE, GradClip, Iterations, clipping
 from surestep.integrations.apex._driver import Driver, driver_of, stepper_arguments
-from surestep.loss_scale import DynamicLossScale, LossScale
-from surestep.stepper import Stepper
 
 __all__ = ["ApexOptimizerHook", "GradientCumulativeFp16OptimizerHook", "GradientCumulativeOptimizerHook"]
 
@@ -46,7 +44,7 @@ class GradientCumulativeOptimizerHook(stock.GradientCumulativeOptimizerHook):
         return self._iterations.stepper
 
     def _stepper(self, runner: Any) -> Stepper:
-        runner.optimizer = fused(runner.optimizer)
+        runner.optimizer = swap_for_fused(runner.optimizer)
         return Stepper(runner.model, runner.optimizer)
 
     def before_run(self, runner: Any) -> None:
@@ -62,7 +60,7 @@ class GradientCumulativeOptimizerHook(stock.GradientCumulativeOptimizerHook):
 
         This is not in `before_run`, since other hooks resume there.
         """
-        if self._iterations.carrier.extra.get(DONE) == runner.iter + 1:
+        if self._iterations.checkpoint.extra.get(DONE) == runner.iter + 1:
             runner._iter += 1
 
     def before_train_iter(self, runner: Any) -> None:
@@ -77,10 +75,10 @@ class GradientCumulativeOptimizerHook(stock.GradientCumulativeOptimizerHook):
         if report and self.grad_clip is not None and report.applied:
             runner.log_buffer.update({"grad_norm": report.grad_norm}, report.weight)
         if any(self._saves_now(hook, runner) for hook in runner.hooks):
-            self._iterations.carrier.share()
+            self._iterations.checkpoint.share()
 
     def after_train_epoch(self, runner: Any) -> None:
-        self._iterations.carrier.share()
+        self._iterations.checkpoint.share()
 
     def _ends_window(self, runner: Any) -> bool:
         # After a resume inside an epoch, or with another batch size, the count may never reach `max_iters`.
@@ -123,18 +121,21 @@ class GradientCumulativeFp16OptimizerHook(
 
     def _stepper(self, runner: Any) -> Stepper:
         stock.wrap_fp16_model(runner.model)
-        runner.optimizer = fused(runner.optimizer)
-        stepper = Stepper(runner.model, runner.optimizer, loss_scale=self._loss_scale)
-        # Our own state, if the checkpoint has any, is loaded over this.
-        load_scale(stepper, _upgraded((runner.meta or {}).get("fp16", {}).get("loss_scaler")))
-        return stepper
+        runner.optimizer = swap_for_fused(runner.optimizer)
+        return Stepper(runner.model, runner.optimizer, loss_scale=self._loss_scale)
+
+    def before_run(self, runner: Any) -> None:
+        super().before_run(runner)
+        if not self._iterations.checkpoint.loaded:  # a stock hook keeps its scale in `meta`
+            saved = (runner.meta or {}).get("fp16", {}).get("loss_scaler")
+            load_scale(self._iterations.scaler, _upgraded(saved))
 
     def after_train_iter(self, runner: Any) -> None:
         super().after_train_iter(runner)
         if runner.meta is None:
             runner.meta = {}
-        if "fp16" not in runner.meta or not self._iterations.carrier.micro_batches:
-            runner.meta.setdefault("fp16", {})["loss_scaler"] = scale_state(self.stepper)
+        if "fp16" not in runner.meta or not self._iterations.micro_batches:
+            runner.meta.setdefault("fp16", {})["loss_scaler"] = scale_state(self._iterations.scaler)
 
 
 @stock.HOOKS.register_module(force=True)
@@ -172,7 +173,7 @@ class ApexOptimizerHook(GradientCumulativeOptimizerHook):
         if (driver := driver_of(optimizer)) is None:
             return super()._stepper(runner)
         step = vars(optimizer).pop("step")  # amp's, which would pass for a patch of the user's
-        runner.optimizer, optimizer.step = fused(optimizer), step
+        runner.optimizer, optimizer.step = swap_for_fused(optimizer), step
         if runner.optimizer is not optimizer:
             Driver(runner.optimizer).configure(runner.model, driver.options, driver.scalers)
         return Stepper(runner.model, runner.optimizer, **arguments)

@@ -3,33 +3,28 @@
 # ruff: noqa: E402
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import reduce
 from operator import add
 from typing import Any
 
-from surestep.integrations._hosts import require
+from surestep.integrations._extras import require
 
 require("modelscope", extra="modelscope")
 
-# The host's own hook must be registered first, or its lazy registry would later fail on the duplicate.
+# ModelScope's own hook must be registered first, or its lazy registry would later fail on the duplicate.
 import modelscope.trainers.hooks.optimizer.apex_optimizer_hook  # noqa: F401
 from modelscope.trainers.hooks import CheckpointHook, EvaluationHook, Hook
 from modelscope.trainers.hooks.builder import HOOKS
 from modelscope.trainers.hooks.optimizer.base import OptimizerHook, OptimizerProcessor
-from torch.nn.parallel import DistributedDataParallel
 
-from surestep.common.torch_private import has_comm_hook
-from surestep.errors import count
-from surestep.integrations._fused import fused
+from surestep import Stepper
+from surestep.host_api import TrainerCheckpoint, count, swap_for_fused, unwrapped_for_cast
 from surestep.integrations._iterations import DONE, GradClip, Iterations
-from surestep.integrations._state import waiting_extra
 from surestep.integrations.apex import amp
 from surestep.integrations.apex._driver import stepper_arguments
 from surestep.integrations.apex._options import options_for
-from surestep.stepper import Stepper
 
 __all__ = ["ApexAMPOptimizerHook", "ApexOptimizerProcessor"]
 
@@ -48,13 +43,9 @@ class ApexOptimizerProcessor(OptimizerProcessor):
 
     def initialize_optimizer(self, trainer: Any) -> None:
         _correct_position(trainer)
-        model, trainer.optimizer = trainer.model, fused(trainer.optimizer)
-        # DDP has fixed its buckets' dtypes. A copy of it makes new ones, but would lose a comm hook.
-        rewraps = isinstance(model, DistributedDataParallel) and not has_comm_hook(model)
-        dtypes = [param.dtype for param in model.parameters()]
-        amp.initialize(model.module if rewraps else model, trainer.optimizer, opt_level=self.opt_level)
-        if rewraps and dtypes != [param.dtype for param in model.parameters()]:
-            trainer.model = copy.copy(model)
+        trainer.optimizer = swap_for_fused(trainer.optimizer)
+        with unwrapped_for_cast(trainer.model) as model:
+            amp.initialize(model, trainer.optimizer, opt_level=self.opt_level)
         self._iterations = None
 
     def before_forward(self, trainer: Any) -> None:
@@ -69,7 +60,7 @@ class ApexOptimizerProcessor(OptimizerProcessor):
         loss, last = reduce(add, (outputs[key] for key in loss_keys)), _ends_window(trainer, cumulative_iters)
         iterations.after_forward(trainer.iter, loss, outputs.get("num_samples", 1), grad_clip, last)
         if _ends_epoch(trainer) or any(_saves_now(hook, trainer) for hook in trainer.hooks):
-            iterations.carrier.share()
+            iterations.checkpoint.share()
 
     def _started(self, trainer: Any) -> Iterations:
         """No sooner, since `DDPHook` wraps the model after `initialize_optimizer`."""
@@ -101,7 +92,7 @@ class ApexAMPOptimizerHook(Hook):
 
 def _correct_position(trainer: Any) -> None:
     """An epoch's checkpoint counts one iteration too many, and would end that epoch a second time."""
-    if waiting_extra(trainer.optimizer).get(DONE) == trainer.iter - 1:
+    if TrainerCheckpoint.waiting_extra(trainer.optimizer).get(DONE) == trainer.iter - 1:
         trainer._iter, trainer._epoch, trainer._inner_iter = trainer.iter - 1, trainer.epoch + 1, 0
 
 

@@ -1,14 +1,13 @@
 """The Transformers `Trainer`, with a stepper in place of its backward pass, clip and step.
 
-The loop stays the host's: it cuts the windows, weights the losses, autocasts, syncs DDP, and steps the
+The loop stays the Trainer's: it cuts the windows, weights the losses, autocasts, syncs DDP, and steps the
 scheduler unless the optimizer says that the update was skipped.
 """
 
 # ruff: noqa: E402
 from __future__ import annotations
 
-from surestep.integrations._hosts import require
-from surestep.optim.adapters import adapt
+from surestep.integrations._extras import require
 
 require("transformers", extra="transformers")
 require("accelerate", extra="transformers")
@@ -25,17 +24,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers.utils import is_sagemaker_mp_enabled
 
-from surestep.errors import count
-from surestep.integrations._inside import rank_count, scaler_of, set_clip
-from surestep.integrations._state import Carrier
-from surestep.loss_scale import DynamicLossScale, LossScale, Scaler
-from surestep.optim import SGD, AdamW
-from surestep.stepper import Stepper
-from surestep.update import stages
+from surestep import DynamicLossScale, Stepper
+from surestep.host_api import NAMESAKES, EmbeddedStepper, LossScale, adapter_for, check_options, count
 
 __all__ = ["Trainer"]
 
-_FUSED = {torch.optim.AdamW: AdamW, torch.optim.SGD: SGD}
 _ENGINES = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
 _NO_LABEL = -100
 
@@ -44,33 +37,33 @@ class _GuardedOptimizer(AcceleratedOptimizer):
     """What the loop calls `step` on. It outlives a call of `train`, and so does its stepper."""
 
     _is_accelerate_prepared = True
-    carrier: Carrier | None = None
+    embedded: EmbeddedStepper | None = None
     model: nn.Module | None = None
 
     def __init__(self, optimizer: Optimizer, device_placement: bool) -> None:
-        super().__init__(adapt(optimizer).with_masters({}).optimizer, device_placement)
+        super().__init__(adapter_for(optimizer).with_masters({}).optimizer, device_placement)
         self.grad_norm = torch.tensor(math.nan, dtype=torch.float64, device="cpu")
 
-    def attach(self, model: nn.Module, **options: Any) -> Stepper:
-        if self.carrier is None or model is not self.model:
-            earlier = self.carrier and self.optimizer.state_dict()
-            # A sum, since the host has already divided each loss by what its window holds.
+    def attach(self, model: nn.Module, **options: Any) -> EmbeddedStepper:
+        if self.embedded is None or model is not self.model:
+            earlier = self.embedded and self.optimizer.state_dict()
+            # A sum, since the loop has already divided each loss by what its window holds.
             stepper = Stepper(model, self.optimizer, reduction="sum", **options)
-            self.carrier, self.model = Carrier(stepper, self.optimizer), model
+            self.embedded, self.model = EmbeddedStepper(stepper, self.optimizer), model
             if earlier:
                 self.optimizer.load_state_dict(earlier)
-        self.carrier.extra.setdefault("skipped", 0)
-        self.carrier.stepper.discard()  # the host resumes at the start of a window
-        return self.carrier.stepper
+        self.embedded.checkpoint.extra.setdefault("skipped", 0)
+        self.embedded.stepper.discard()  # the loop resumes at the start of a window
+        return self.embedded
 
     def step(self, closure: None = None) -> None:
-        if self.carrier is None or (report := self.carrier.stepper.flush()) is None:
+        if self.embedded is None or (report := self.embedded.stepper.flush()) is None:
             raise RuntimeError(
                 "there is no window to end: surestep's Trainer steps only its own optimizer, once, after "
                 "self.accelerator.backward(loss); call that in place of loss.backward()"
             )
         self._is_overflow = not report.applied
-        self.carrier.extra["skipped"] += not report.applied
+        self.embedded.checkpoint.extra["skipped"] += not report.applied
         self.grad_norm.fill_(report.grad_norm)
 
 
@@ -93,7 +86,7 @@ class Trainer(transformers.Trainer):
     def __init__(
         self, *args: Any, loss_scale: LossScale = "auto", max_skips: int = 50, **kwargs: Any
     ) -> None:
-        Scaler(loss_scale, fp16=False)  # refuses a bad one now, not when training starts
+        check_options(loss_scale=loss_scale)
         self._loss_scale, self._max_skips = loss_scale, count("max_skips", max_skips)
         self._unlabelled: list[Any] = []  # the window's micro-batches in which every label is masked
         self._may_be_empty = False
@@ -114,7 +107,7 @@ class Trainer(transformers.Trainer):
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
         """The stock choice for `args.optim`, with our AdamW and SGD in place of torch's."""
         kind, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
-        return _FUSED.get(kind, kind), options
+        return NAMESAKES.get(kind, kind), options
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -130,13 +123,13 @@ class Trainer(transformers.Trainer):
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._may_be_empty = any(inputs is batch for batch in self._unlabelled)
-        with self.stepper.forward(last=True):  # the host has turned DDP's sync off, or left it on
+        with self.stepper.forward(last=True):  # the loop has turned DDP's sync off, or left it on
             return super().training_step(model, inputs, *args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "grad_norm" in logs and isinstance(self.optimizer, _GuardedOptimizer) and self.optimizer.carrier:
-            logs = logs | {"skipped_updates": self.optimizer.carrier.extra["skipped"]}
-            if scaler_of(self.stepper).rule:
+        if "grad_norm" in logs and isinstance(self.optimizer, _GuardedOptimizer) and self.optimizer.embedded:
+            logs = logs | {"skipped_updates": self.optimizer.embedded.checkpoint.extra["skipped"]}
+            if self.optimizer.embedded.scaler.rule:
                 logs["loss_scale"] = self.stepper.loss_scale
         super().log(logs, *args, **kwargs)
 
@@ -153,7 +146,8 @@ class Trainer(transformers.Trainer):
         loss_scale = self._loss_scale
         if loss_scale == "auto" and self.accelerator.scaler is not None:
             loss_scale = _in_place_of(self.accelerator.scaler)
-        self.stepper = self._guarded().attach(model, loss_scale=loss_scale, max_skips=self._max_skips)
+        self._embedded = self._guarded().attach(model, loss_scale=loss_scale, max_skips=self._max_skips)
+        self.stepper = self._embedded.stepper
         self.stepper.accumulate = self.args.gradient_accumulation_steps
         return model, loader
 
@@ -161,7 +155,7 @@ class Trainer(transformers.Trainer):
         """The stepper wants a micro-batch's mean, and its share of the window over all the ranks."""
         length = self.current_gradient_accumulation_steps
         empty = self._may_be_empty and bool(loss.isnan())  # a mean over no labels, which is no fault
-        weight = 0.0 if empty else 1 / (length * rank_count(self.stepper))
+        weight = 0.0 if empty else 1 / (length * self._embedded.ranks)
         self.stepper.backward(loss * length, weight, **options)
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
@@ -169,8 +163,8 @@ class Trainer(transformers.Trainer):
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
         """The loop asks before the update and reads afterwards, so it gets a tensor that the update fills."""
-        limit = self.args.max_grad_norm  # read each time, as the host does: a callback may change it
-        set_clip(self.stepper, stages.clipping(limit if limit > 0 else None, 2.0, None))
+        limit = self.args.max_grad_norm  # read each time, as the loop does: a callback may change it
+        self._embedded.set_clip(limit if limit > 0 else None)
         return self._guarded().grad_norm
 
     def _guarded(self) -> _GuardedOptimizer:

@@ -73,3 +73,18 @@ def shown_as_grad(params: Sequence[Tensor], held: Held) -> Iterator[None]:
         for param in shown:
             if param.grad is not None:
                 param.grad = param.grad.to(_grad_dtype(param))
+
+
+@contextmanager
+def edited_as_grad(params: Sequence[Tensor], held: dict[int, Tensor]) -> Iterator[None]:
+    """Show the held gradients in `.grad`, and keep what is done to them there. Afterwards it is None."""
+    shown = [param for param in params if id(param) in held]
+    for param in shown:
+        show_as_grad(param, held[id(param)])
+    yield
+    for param in shown:
+        if param.grad is None:
+            del held[id(param)]
+        else:
+            held[id(param)].copy_(param.grad)  # nothing is copied if it is still the same memory
+        param.grad = None

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import wraps
+from types import MethodType
 from typing import Any
 
 from torch.optim import Optimizer
+
+from surestep.common.torch_private import has_own_mark, step_is_replaced
+
+_TRANSPARENT = "surestep_transparent"
 
 
 class _Intercepted:
@@ -27,3 +33,33 @@ def intercept(optimizer: Optimizer, name: str, replacement: Callable[..., Any]) 
     own = own_method(optimizer, name)
     vars(optimizer)[name] = _Intercepted(own, replacement)
     return own
+
+
+def method_around(
+    optimizer: Optimizer,
+    old: Callable[..., Any],
+    replacement: Callable[..., Any],
+    transparent: Callable[[], bool] = lambda: False,
+) -> Callable[..., Any]:
+    """A method to assign in place of `old`, which calls `replacement`. Unlike `intercept`, surestep calls it.
+
+    A replaced `step` costs a guarded update an extra pass, and a GPU a wait. It does not while
+    `transparent()` is true, which promises that `replacement` leaves `.grad` alone and passes all its keyword
+    arguments to `old`.
+    """
+
+    @wraps(old)  # with the mark that a scheduler leaves on `step`
+    def method(_: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        return replacement(*args, **kwargs)
+
+    setattr(method, _TRANSPARENT, transparent)
+    return MethodType(method, optimizer)  # a scheduler needs its `__func__`
+
+
+def arguments_reach(optimizer: Optimizer, own_step: Callable[..., Any]) -> bool:
+    """Whether the keyword arguments of `optimizer.step` are sure to reach `own_step`."""
+    return not step_is_replaced(optimizer, own_step, _is_transparent)
+
+
+def _is_transparent(patch: Any) -> bool:
+    return has_own_mark(patch, _TRANSPARENT) and bool(getattr(patch, _TRANSPARENT)())

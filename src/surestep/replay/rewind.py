@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from surestep.common import rng
+from surestep.common.containers import members, with_members
 from surestep.common.torch_private import own_buffers, version
 
 Batch = TypeVar("Batch")
@@ -79,7 +80,7 @@ def _rebuilt(value: Any, leaf: Callable[[Any], Any], done: dict[int, tuple[Any, 
         result = leaf(value)
         done[id(value)] = value, result
     elif type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
-        result = getattr(value, "_make", type(value))(_rebuilt(item, leaf, done) for item in value)
+        result = with_members(value, {at: _rebuilt(item, leaf, done) for at, item in enumerate(value)})
     elif isinstance(value, dict | UserDict):
         result = copy.copy(value)
         done[id(value)] = value, result
@@ -97,7 +98,7 @@ def _attributes(value: Any) -> Mapping[str, Any]:
     if callable(value) or isinstance(value, ModuleType) or hasattr(type(value), "__del__"):
         return {}
     if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        return members(value) or {}
     own: dict[str, Any] = getattr(value, "__dict__", {})
     for item in own.values():
         parts = (

@@ -15,8 +15,9 @@ from surestep.common.signals import uninterrupted
 from surestep.common.torch_private import eager
 from surestep.common.transfer import Readback
 from surestep.errors import log, positive
-from surestep.kernels.records import Decision
-from surestep.optim.adapters import adapt_all
+from surestep.kernels.records import Clip, Decision
+from surestep.loss_scale import Scaler
+from surestep.optim.adapters import Adapter, adapt_all
 from surestep.optim.base import refuse_shared
 from surestep.report import Outcome, cause, settle
 from surestep.update import stages
@@ -77,6 +78,20 @@ def guarded_step(
     else:
         settle(outcome)
     return outcome
+
+
+def find_overflow(
+    adapters: Sequence[Adapter], scaler: Scaler, names: Callable[[], Sequence[str]]
+) -> list[str] | None:
+    """Check the true gradients in `.grad`, and move the loss scale. It waits for the device.
+
+    Returns the `names` of those that are not finite, or None if there was no overflow.
+    """
+    _, measurement, decision = stages.judge(adapters, {}, 1.0, Clip())
+    decision = decision.cpu()
+    scaler.follow(decision[0])
+    found = findings(Decision.read(decision), measurement, names)
+    return None if found["applied"] else list(found["culprits"])
 
 
 def _unscaling(loss_scale: float | Tensor) -> float | Tensor:

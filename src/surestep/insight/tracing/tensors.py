@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import math
 from collections.abc import Iterator, Mapping
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surestep.common.containers import members
 from surestep.common.torch_private import sparse_values
 from surestep.parallel.shards import local
 
@@ -35,17 +35,9 @@ def tensors_in(value: Any, path: str = "batch", seen: set[int] | None = None) ->
     if id(value) in seen or callable(value) or isinstance(value, ModuleType):
         return
     seen.add(id(value))
-    if isinstance(value, Mapping):
-        parts = [(f"[{key!r}]", part) for key, part in value.items()]
-    elif isinstance(value, tuple) and hasattr(value, "_fields"):
-        parts = [(f".{name}", part) for name, part in zip(value._fields, value, strict=True)]
-    elif isinstance(value, list | tuple):
-        parts = [(f"[{at}]", part) for at, part in enumerate(value)]
-    elif dataclasses.is_dataclass(value):
-        parts = [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    else:
-        parts = [(f".{name}", part) for name, part in getattr(value, "__dict__", {}).items()]
-    for step, part in parts:
+    parts = members(value)
+    for key, part in (getattr(value, "__dict__", {}) if parts is None else parts).items():
+        step = f"[{key!r}]" if isinstance(value, Mapping) or isinstance(key, int) else f".{key}"
         yield from tensors_in(part, path + step, seen)
 
 

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from copy import copy
-from dataclasses import fields, is_dataclass
 from functools import reduce, wraps
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from surestep.integrations.apex._state import amp_state
+from surestep.host_api import leaves, map_leaves
+from surestep.integrations.apex._amp_state import amp_state
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,63 +24,12 @@ class _Switch(threading.local):  # as autocast's own is
 switch = _Switch()
 
 
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """`value` with `change` applied to its leaves. A container is copied only if one of them changes."""
-    return _visited(value, change)[0]
-
-
-def _visited(value: Any, change: Callable[[Any], Any]) -> tuple[Any, bool]:
-    """Also says whether it changed, since `torch.compile` cannot compare containers by identity."""
-    if isinstance(value, Mapping):
-        items = dict(value)
-    elif isinstance(value, list | tuple):
-        items = dict(enumerate(value))
-    elif is_dataclass(value) and not isinstance(value, type):
-        items = {each.name: getattr(value, each.name, None) for each in fields(value)}
-    else:
-        new = change(value)
-        return new, new is not value
-    found = {key: _visited(item, change) for key, item in items.items()}
-    if not any(changed for _, changed in found.values()):
-        return value, False
-    return _refilled(value, {key: item for key, (item, _) in found.items()}), True
-
-
-def _refilled(container: Any, items: dict[Any, Any]) -> Any:
-    """A copy of the same class, with other items."""
-    kind = type(container)
-    if kind is list or isinstance(container, tuple):
-        values = list(items.values())
-        return kind(*values) if hasattr(container, "_fields") else kind(values)
-    if kind is dict or (isinstance(container, Mapping) and not isinstance(container, MutableMapping)):
-        return items
-    result = copy(container)
-    for key, item in items.items():
-        if isinstance(result, MutableMapping | list):
-            result[key] = item
-        else:
-            object.__setattr__(result, key, item)  # the dataclass may be frozen
-    return result
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    found = []
-
-    def note(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            found.append(leaf)
-        return leaf
-
-    mapped(value, note)
-    return found
-
-
 def is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def floats_to(value: Any, dtype: torch.dtype) -> Any:
-    return mapped(value, lambda leaf: leaf.to(dtype) if is_float(leaf) else leaf)
+    return map_leaves(value, lambda leaf: leaf.to(dtype) if is_float(leaf) else leaf)
 
 
 def _autocasting() -> list[str]:
@@ -111,7 +59,7 @@ def disable_casts() -> Iterator[None]:
 
 
 def _widest(arguments: Any) -> torch.dtype:
-    dtypes = [tensor.dtype for tensor in tensors_in(arguments) if tensor.is_floating_point()]
+    dtypes: list[torch.dtype] = [leaf.dtype for leaf in leaves(arguments) if is_float(leaf)]
     return reduce(torch.promote_types, dtypes or [torch.float32])
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from surestep.errors import positive
-from surestep.optim.base import optimizer_list
+from surestep.host_api import adapter_for, positive
 
 __all__ = ["LARC"]
 
@@ -32,7 +31,7 @@ class LARC(Optimizer):
     def __init__(
         self, optimizer: Optimizer, trust_coefficient: float = 0.02, clip: bool = True, eps: float = 1e-8
     ) -> None:
-        (self.optim,) = optimizer_list([optimizer])
+        self.optim = adapter_for(optimizer).optimizer
         self.trust_coefficient, self.clip, self.eps = (
             positive("trust_coefficient", trust_coefficient),
             clip,

@@ -13,13 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surestep.common.dtypes import HALF
-from surestep.common.torch_private import REPLICATE, RunningNorm, own_buffers
-from surestep.errors import log_once
-from surestep.integrations.apex._casts import floats_to, is_float, mapped, switch, tensors_in
+from surestep.host_api import HALF, REPLICATE, RunningNorm, leaves, log_once, map_leaves
+from surestep.integrations.apex._casts import floats_to, is_float, switch
+from surestep.integrations.apex._ddp import notice_forward
 from surestep.integrations.apex._options import Options
-from surestep.integrations.apex._ranks import notice_forward
-from surestep.parallel.ranks import replicators
 
 
 class Forward:
@@ -45,10 +42,10 @@ class Forward:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             notice_forward()
         if self._casts_inputs():
-            args, kwargs = mapped((args, kwargs), self._input)
+            args, kwargs = map_leaves((args, kwargs), self._input)
         with self._region(args, kwargs):
             result = self.__wrapped__(*args, **kwargs)
-        return mapped(result, _widened) if self.outputs is None else floats_to(result, self.outputs)
+        return map_leaves(result, _widened) if self.outputs is None else floats_to(result, self.outputs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
         if self.inputs in HALF and self._casts_inputs():
@@ -88,9 +85,8 @@ class Forward:
         if not self.autocast or switch.off:
             return nullcontext()
         first = next(self.model.parameters(), None)  # a replica lists none
-        kind = next(
-            (tensor.device.type for tensor in tensors_in(arguments if first is None else first)), "cpu"
-        )
+        found = leaves(arguments) if first is None else [first]
+        kind = next((each.device.type for each in found if isinstance(each, Tensor)), "cpu")
         return torch.autocast(kind, torch.float16)
 
     def _input(self, leaf: Any) -> Any:
@@ -103,11 +99,13 @@ def _widened(leaf: Any) -> Any:
     return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALF else leaf
 
 
+def _buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return list(module.named_buffers(recurse=False, remove_duplicate=False))
+
+
 def _save_in_fp32(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """`keep_vars=True` asks for the parameters themselves, and gets them."""
-    for name, _ in chain(
-        module.named_parameters(recurse=False, remove_duplicate=False), own_buffers(module).items()
-    ):
+    for name, _ in chain(module.named_parameters(recurse=False, remove_duplicate=False), _buffers(module)):
         if prefix + name in state and not isinstance(state[prefix + name], nn.Parameter):
             state[prefix + name] = _widened(state[prefix + name])
 
@@ -124,7 +122,8 @@ def changes(model: nn.Module, dtype: torch.dtype | None, keep_norms: bool) -> di
     for module in model.modules():
         wanted = _dtype_in(module, dtype, keep_norms)
         found |= {p: wanted for p in module.parameters(recurse=False) if is_float(p) and p.dtype != wanted}
-    if any(param in found for wrapper in replicators(model) for param in wrapper.parameters()):
+    wrappers = [each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)]
+    if any(param in found for wrapper in wrappers for param in wrapper.parameters()):
         raise ValueError(
             "models: DistributedDataParallel has already fixed the parameters' dtypes; "
             "call amp.initialize before wrapping the model"
@@ -137,8 +136,8 @@ def convert(model: nn.Module, dtype: torch.dtype, keep_norms: bool) -> None:
     for param, wanted in changes(model, dtype, keep_norms).items():
         param.grad, param.data = None, param.data.to(wanted)
     for module in model.modules():
-        for name, buffer in own_buffers(module).items():
-            if buffer is not None and buffer.is_floating_point():
+        for name, buffer in _buffers(module):
+            if buffer.is_floating_point():
                 setattr(module, name, buffer.to(_dtype_in(module, dtype, keep_norms)))
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()

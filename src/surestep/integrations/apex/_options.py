@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from surestep.errors import positive
-from surestep.kernels.records import PLAIN
-from surestep.loss_scale import DynamicLossScale
+from surestep import DynamicLossScale
+from surestep.host_api import HALF, positive
 
 
 class Options(NamedTuple):
@@ -50,7 +49,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def float_dtype(name: str, value: Any) -> torch.dtype:
-    if not (isinstance(value, torch.dtype) and value in PLAIN):
+    if not (isinstance(value, torch.dtype) and value in (*HALF, torch.float32)):
         raise ValueError(f"{name}={value!r}: must be torch.float16, torch.bfloat16 or torch.float32")
     return value
 
@@ -83,7 +82,7 @@ def options_for(opt_level: Any, **overrides: Any) -> Options:
 
 
 def scale_rule(options: Options, low: Any, high: Any, ascend: Mapping[str, Any]) -> float | DynamicLossScale:
-    """The loss scale in the core's terms. `ascend` holds the keywords that NVIDIA's Apex does not have."""
+    """The loss scale in surestep's terms. `ascend` holds the keywords that NVIDIA's Apex does not have."""
     for name in ascend:
         if not (name.startswith("combine_") or name in _ASCEND_HINTS or name in _ASCEND_SCALE):
             raise TypeError(f"amp.initialize() got an unexpected keyword argument {name!r}")

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surestep.errors import CheckpointError, count, log, positive
+from surestep import CheckpointError
+from surestep.host_api import adapter_for, as_module, count, log, positive, refuse_shared
 from surestep.integrations.apex import _models
+from surestep.integrations.apex._amp_state import LossScaler, amp_state
 from surestep.integrations.apex._casts import (
     disable_casts,
     float_function,
@@ -22,13 +24,9 @@ from surestep.integrations.apex._casts import (
     register_half_function,
     register_promote_function,
 )
+from surestep.integrations.apex._ddp import averaging
 from surestep.integrations.apex._driver import Driver, check, driver_of, drivers
 from surestep.integrations.apex._options import DISABLED, flag, float_dtype, options_for, scale_rule
-from surestep.integrations.apex._ranks import averaging
-from surestep.integrations.apex._state import LossScaler, amp_state
-from surestep.optim.adapters import adapt
-from surestep.optim.base import optimizer_list, parameters, refuse_shared
-from surestep.optim.precision import as_module
 
 __all__ = [
     "_amp_state",
@@ -90,10 +88,11 @@ def initialize(
     scalers = [LossScaler(rule) for _ in range(count("num_losses", num_losses))]
     outputs = None if cast_model_outputs is None else float_dtype("cast_model_outputs", cast_model_outputs)
     whole = as_module(models)
-    trained = optimizer_list(_listed(optimizers)) if _listed(optimizers) else []
+    trained = _listed(optimizers)
+    adapters = list(map(adapter_for, trained))
     changes = _models.changes(whole, options.cast_model_type, options.keep_batchnorm_fp32)
-    for optimizer in trained:
-        adapt(optimizer).with_masters(changes)  # for what it refuses
+    for adapter in adapters:
+        adapter.with_masters(changes)  # for what it refuses
 
     for model in [models] if isinstance(models, nn.Module) else models:
         _models.prepare(model, options, outputs)
@@ -127,7 +126,7 @@ def _drivers_for(optimizers: list[Any]) -> list[Driver]:
     if any(driver.open for driver in found):
         raise RuntimeError("amp.scale_loss is already open for this optimizer; end that block first")
     if len(found) > 1:
-        params = [param for each in optimizers for param in parameters(each)]
+        params = [param for driver in found for param in driver.parameters()]
         refuse_shared(params, lambda: [name for driver in found for name in driver.names()])
     return found
 
@@ -163,7 +162,7 @@ def scale_loss(
         for driver in sharing:
             driver.before_backward(scaler, delay_unscale)
             stack.callback(driver.after_backward, delay_unscale)
-        trained = {param for driver in drivers if driver.open for param in parameters(driver.optimizer)}
+        trained = {param for driver in drivers if driver.open for param in driver.parameters()}
         for other in [driver for driver in drivers if not driver.open]:
             other.gradients.set_aside(but=trained)
             # Apex's masters never get what another optimizer's loss leaves.
@@ -177,7 +176,7 @@ def scale_loss(
 
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
     """The parameters whose `.grad` the update uses. At every level they are the model's own."""
-    return iter(parameters(optimizer))
+    return iter([param for group in optimizer.param_groups for param in group["params"]])
 
 
 def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMapping[str, Any]:

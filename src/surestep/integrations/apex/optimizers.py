@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import Optimizer, ParamsT
 
-from surestep.optim.adam import Adam, AdamW
-from surestep.optim.base import parameters
-from surestep.optim.fused import Fused, Group
-from surestep.optim.sgd import SGD
+from surestep import SGD, Adam, AdamW
+from surestep.host_api import Group, adapter_for
 
 __all__ = ["FusedAdam", "FusedSGD", "NpuFusedAdamW"]
 
@@ -34,10 +32,10 @@ class NpuFusedAdamW(AdamW):
 
     def clip_optimizer_grad_norm_fused(self, max_norm: float, norm_type: float = 2) -> Tensor:
         """Clip the gradients by their joint norm, and return it."""
-        return torch.nn.utils.clip_grad_norm_(parameters(self), max_norm, norm_type)
+        return torch.nn.utils.clip_grad_norm_(adapter_for(self).parameters(), max_norm, norm_type)
 
 
-class _Nvidia(Fused):
+class _Nvidia(Optimizer):
     """Apex keeps some options on the optimizer, so no checkpoint has a say in them."""
 
     set_grad_none: bool
@@ -85,9 +83,9 @@ class FusedAdam(_Nvidia, Adam):
             group["uncorrected"] = not group.get("bias_correction", True)  # absent during the constructor
         return groups
 
-    def state_dict(self) -> dict[str, Any]:
+    def _state_dict(self, decode: bool) -> dict[str, Any]:
         """As in Apex each group has a `step`: the largest of its parameters', which keep their own too."""
-        packed = super().state_dict()
+        packed = super()._state_dict(decode)
         for group in packed["param_groups"]:
             entries = [packed["state"].get(key, {}) for key in group["params"]]
             if steps := [int(entry["step"]) for entry in entries if "step" in entry]:

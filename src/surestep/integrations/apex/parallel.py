@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from surestep.errors import positive
+from surestep.host_api import positive
+from surestep.integrations.apex._ddp import follow, notice_forward
 from surestep.integrations.apex._larc import LARC
-from surestep.integrations.apex._ranks import follow, notice_forward
 
 __all__ = [
     "LARC",

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surestep.common.dtypes import HALF
+from surestep import MasterWeights
+from surestep.host_api import HALF, adapter_for, laid_out_like, refuse_shared
 from surestep.integrations.fairseq.rules import NAG, Adam
-from surestep.optim.base import MasterOptimizer, laid_out_like, parameters, refuse_shared
-from surestep.optim.masters import MasterWeights
 
 
 def _trainable(params: Sequence[Tensor]) -> list[Tensor]:
@@ -68,7 +67,7 @@ class Masters:
                 f"fp32_params: got a {flat.dtype} tensor of shape {tuple(flat.shape)}; give the "
                 f"{_size(members)} elements of params as one flat fp32 parameter"
             )
-        if len(optimizer.param_groups) != 1 or list(map(id, parameters(optimizer))) != [id(flat)]:
+        if [list(map(id, group["params"])) for group in optimizer.param_groups] != [[id(flat)]]:
             raise ValueError("fp32_optimizer: must be built on [fp32_params] alone, and be used only once")
         self._flat, self._places = flat, list(_starts(members))
         group, state = optimizer.param_groups[0], optimizer.state.pop(flat, None)
@@ -79,31 +78,37 @@ class Masters:
                 key: laid_out_like(param, value, copy=True) if _is_flat(key, state[key]) else value
                 for key, value in _entry(state, param, start).items()
             }
-        self.keeper = optimizer if isinstance(optimizer, MasterOptimizer) else MasterWeights(optimizer)
+        self.optimizer = optimizer if adapter_for(optimizer).keeps_masters else MasterWeights(optimizer)
         self._adopt()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "keeper" in state:  # its name in pickles of release 0.1.0
+            self.optimizer = vars(self).pop("keeper")
+
     def _adopt(self) -> None:
+        adapter = adapter_for(self.optimizer)
         for param, start in self._places:
             if param.dtype in HALF and param.requires_grad:
-                self.keeper._set_master(param, laid_out_like(param, _part(self._flat, param, start)))
+                adapter.set_master(param, laid_out_like(param, _part(self._flat, param, start)))
 
     def refresh(self) -> None:
         """Copy in the values that cannot lie in the flat parameter, such as fp32 or channels_last ones."""
-        base = self._flat.data_ptr()
+        adapter, base = adapter_for(self.optimizer), self._flat.data_ptr()
         for param, start in self._places:
-            master = self.keeper._master(param)
+            master = adapter.master(param)
             if master is None or master.data_ptr() != base + 4 * start:
                 _part(self._flat, param, start).copy_((param if master is None else master).detach())
 
     def load(self, packed: dict[str, Any]) -> None:
-        self.keeper.load_state_dict(packed)
+        self.optimizer.load_state_dict(packed)
         self.refresh()
         self._adopt()
 
 
 def unflattened(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
     """A state that fairseq wrote, as one with an entry for each trainable parameter."""
-    params, groups = parameters(optimizer), saved["param_groups"]
+    params, groups = adapter_for(optimizer).parameters(), saved["param_groups"]
     if (lengths := [len(group["params"]) for group in groups]) != [1]:
         raise ValueError(
             f"state_dict: its groups have {lengths} parameters, so it is not the state of an FP16Optimizer, "

@@ -1,4 +1,4 @@
-"""fairseq's `FP16Optimizer`: its calls, translated into the three stages of an update."""
+"""fairseq's `FP16Optimizer`: its calls, translated into those of a `GradientSum`."""
 
 from __future__ import annotations
 
@@ -10,18 +10,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep.common.torch_private import eager
-from surestep.errors import CheckpointError, DivergenceError, log, positive
+from surestep import CheckpointError, DivergenceError
+from surestep.host_api import Judgement, cause, check_range, eager, log, positive
 from surestep.integrations.fairseq import flat, rules
 from surestep.integrations.fairseq.gradients import Gradients
-from surestep.integrations.fairseq.host import Base, option, refuse_unsupported
+from surestep.integrations.fairseq.options import Base, option, refuse_unsupported
 from surestep.integrations.fairseq.scaler import scaler_for
-from surestep.kernels.records import Clip, Decision
-from surestep.optim.adapters import GradientTables
-from surestep.optim.fused import check_range
-from surestep.report import cause
-from surestep.training.micro_batch import check_loss
-from surestep.update import stages
 
 _FORMAT = 1
 
@@ -49,7 +43,7 @@ class FP16Optimizer(Base):  # type: ignore[misc]
             raise ValueError(f"fp32_optimizer: got a {kind}; give a fairseq or torch optimizer")
         self._configured = fp32_optimizer
         self._masters = flat.Masters(self.optimizer, fp32_params, self._params)
-        self._gradients = Gradients(self._masters.keeper, getattr(args, "distributed_world_size", None))
+        self._gradients = Gradients(self._masters.optimizer, getattr(args, "distributed_world_size", None))
 
     @classmethod
     def build_optimizer(cls, args: Any, params: Iterable[Tensor]) -> FP16Optimizer:
@@ -83,7 +77,6 @@ class FP16Optimizer(Base):  # type: ignore[misc]
     @eager
     def backward(self, loss: Tensor) -> None:
         """Add a micro-batch's gradients to those since the last update."""
-        check_loss(loss)
         self._gradients.backward(loss, self.scaler.loss_scale)
 
     @eager
@@ -99,9 +92,7 @@ class FP16Optimizer(Base):  # type: ignore[misc]
         once the scale is at or under `args.min_loss_scale`.
         """
         limit = math.inf if max_norm <= 0 else positive("max_norm", float(max_norm), infinite=True)
-        *_, verdict = self._judge(Clip(limit))
-        self._gradients.factor = verdict.multiplier
-        return verdict.norm
+        return self._judge(limit).norm
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -109,11 +100,11 @@ class FP16Optimizer(Base):  # type: ignore[misc]
         with torch.enable_grad():
             loss = None if closure is None else closure()
         try:
-            sources, decision, _ = self._judge(Clip())
+            judgement = self._judge(math.inf)
         except OverflowError as overflow:  # a caller who does not clip is not ready for it
             log.warning("update skipped: %s", overflow)
             return loss
-        stages.apply(sources, decision, deferred=False)
+        judgement.apply()
         self._masters.refresh()
         self._gradients.clear()
         return loss
@@ -121,17 +112,14 @@ class FP16Optimizer(Base):  # type: ignore[misc]
     def zero_grad(self) -> None:
         self._gradients.clear()
 
-    def _judge(self, clip: Clip) -> tuple[list[GradientTables], Tensor, Decision]:
-        """Measure and decide, and let the scale hear of it: once for each update."""
-        sources, measurement, decision = self._gradients.judge(clip, self.scaler.loss_scale)
-        verdict = Decision.read(decision)
-        if verdict.reason or (measurement.tables and not self._gradients.counted):
-            self._gradients.counted = True
-            self.scaler.update_scale(bool(verdict.reason))
-        if not verdict.reason:
-            return sources, decision, verdict
-        culprits = [f"parameter {at}" for at in measurement.culprits(verdict)]
-        self._gradients.clear()
+    def _judge(self, max_norm: float) -> Judgement:
+        """Check and clip the gradients, and move the loss scale. An overflow raises."""
+        judgement = self._gradients.judge(self.scaler.loss_scale, max_norm)
+        if judgement.counts:
+            self.scaler.update_scale(judgement.overflow)
+        if not judgement.overflow:
+            return judgement
+        culprits = [f"parameter {at}" for at in judgement.culprits]
         why, least = cause("gradient", culprits), option(self.args, "min_loss_scale")
         if self.scaler.loss_scale <= least:
             raise DivergenceError(
@@ -150,7 +138,7 @@ class FP16Optimizer(Base):  # type: ignore[misc]
             "streak": self.scaler._streak,
             "window": self._gradients.state(),
         }
-        return {**self._masters.keeper.state_dict(), "loss_scale": self.scaler.loss_scale, "surestep": own}
+        return {**self._masters.optimizer.state_dict(), "loss_scale": self.scaler.loss_scale, "surestep": own}
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], optimizer_overrides: Mapping[str, Any] | None = None

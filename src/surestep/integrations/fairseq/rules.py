@@ -8,20 +8,20 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep import optim
-from surestep.integrations.fairseq import host
-from surestep.integrations.fairseq.host import listed, option
-from surestep.optim.fused import Group
+from surestep import SGD, AdamW
+from surestep.host_api import Group
+from surestep.integrations.fairseq import options
+from surestep.integrations.fairseq.options import listed, option
 
 
-class Adam(optim.AdamW):
+class Adam(AdamW):
     """Decay is decoupled, and eps is added before the bias correction."""
 
     def _rule_options(self, groups: list[Group]) -> list[Group]:
         return [group | {"early_eps": True} for group in groups]
 
 
-class NAG(optim.SGD):
+class NAG(SGD):
     """Nesterov's momentum with decoupled decay.
 
     fairseq stores the momentum times -lr, and corrects it whenever the rate changes. This stores it plain.
@@ -45,19 +45,19 @@ class Configured:
             group["lr"] = lr
 
 
-_FUSED = {"adam": Adam, "sgd": optim.SGD, "nag": NAG}
+_FUSED = {"adam": Adam, "sgd": SGD, "nag": NAG}
 
 
 def build(args: Any, params: list[Tensor]) -> Any:
     """The optimizer that `args` names: a fused one, or else any that is registered with fairseq."""
     name = option(args, "optimizer")
     if name not in _FUSED:
-        registered = host.optim.OPTIMIZER_REGISTRY if host.optim else {}
-        if host.optim is None or name not in registered:
+        registered = options.optim.OPTIMIZER_REGISTRY if options.optim else {}
+        if options.optim is None or name not in registered:
             known = ", ".join(sorted({*_FUSED, *registered}))
-            others = "" if host.optim else "; any other needs fairseq, which cannot be imported"
+            others = "" if options.optim else "; any other needs fairseq, which cannot be imported"
             raise ValueError(f"optimizer={name!r}: not one of {known}{others}")
-        return host.optim.build_optimizer(args, params)
+        return options.optim.build_optimizer(args, params)
     config = {"lr": listed(args, "lr")[0], "weight_decay": option(args, "weight_decay")}
     if name == "adam":
         config |= {"betas": _betas(option(args, "adam_betas")), "eps": option(args, "adam_eps")}

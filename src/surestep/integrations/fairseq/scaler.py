@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from surestep.errors import count, positive
-from surestep.integrations.fairseq.host import listed, option
+from surestep.host_api import count, positive
+from surestep.integrations.fairseq.options import listed, option
 
 
 class DynamicLossScaler:

@@ -1,6 +1,6 @@
 """surestep inside Lightning: `Trainer(plugins=SurestepPrecision("bf16-weights"))`."""
 
-from surestep.integrations._hosts import require
+from surestep.integrations._extras import require
 
 require("lightning", extra="lightning")
 

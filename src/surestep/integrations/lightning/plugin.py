@@ -16,20 +16,23 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surestep.common.dtypes import HALF
-from surestep.errors import count, log
-from surestep.integrations._fused import fused
+from surestep import Report, Stepper, cast
+from surestep.host_api import (
+    HALF,
+    EmbeddedStepper,
+    LossScale,
+    TrainerCheckpoint,
+    adapter_for,
+    check_options,
+    count,
+    log,
+    precision_named,
+    swap_for_fused,
+    unwrapped_for_cast,
+)
 from surestep.integrations._grad_scaler import load_scale
-from surestep.integrations._inside import in_grad, put_back, settle
-from surestep.integrations._state import KEY, Carrier
 from surestep.integrations.lightning.requeue import Requeue
 from surestep.integrations.lightning.schedulers import StepSchedulers
-from surestep.loss_scale import LossScale, Scaler
-from surestep.optim.adapters import adapt
-from surestep.optim.base import MASTER, optimizer_list
-from surestep.optim.precision import cast, precision_named
-from surestep.report import Report
-from surestep.stepper import Stepper
 
 _OURS: dict[Any, str] = {"32-true": "fp32", "16-mixed": "fp16-mixed", "16-true": "fp16-true"}
 # `trainer.precision` has to be a name that Lightning knows. It sizes the model summary, for one.
@@ -47,6 +50,8 @@ class SurestepPrecision(Precision):
         report: Of the window that the last batch ended, or None if it ended none.
     """
 
+    _embedded: EmbeddedStepper | None = None  # of the last `fit`
+
     def __init__(
         self,
         precision: str | None = None,
@@ -57,12 +62,11 @@ class SurestepPrecision(Precision):
     ) -> None:
         self._name = _OURS.get(precision, precision) if isinstance(precision, str) else precision
         self._dtypes = precision_named(self._name)
-        Scaler(loss_scale, fp16=False)  # raises now, and not when training starts
+        check_options(loss_scale=loss_scale)
         self._keep_fp32 = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
         self._loss_scale, self._max_skips = loss_scale, count("max_skips", max_skips)
         self.precision = _THEIRS.get(self._name, self._name)
         self.report: Report | None = None
-        self._carrier: Carrier | None = None
         self._inputs = Precision()  # the stock plugin whose way with a batch we follow
         self._weights: dict[int, float | Tensor] = {}  # by the number of its batch; one at most
         self._requeue = Requeue()
@@ -71,9 +75,7 @@ class SurestepPrecision(Precision):
     @property
     def stepper(self) -> Stepper:
         """Of the last `fit`. It exists from `on_fit_start` on."""
-        if self._carrier is None:
-            raise RuntimeError("SurestepPrecision has no stepper yet; trainer.fit() builds it")
-        return self._carrier.stepper
+        return self._built().stepper
 
     def weigh(self, weight: float | Tensor) -> None:
         """Say how many samples or tokens the mean loss of this training batch covers. The default is 1."""
@@ -94,7 +96,7 @@ class SurestepPrecision(Precision):
     ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
         if self._trainer.state.fn == TrainerFn.FITTING:
             self._release()
-            model = self._build(model, optimizers[0])
+            model = self._build(optimizers[0])
             optimizers = self.stepper.optimizers
         self._starting = True
         narrow = any(param.dtype == self._dtypes.trainable for param in model.parameters())
@@ -116,10 +118,9 @@ class SurestepPrecision(Precision):
     def train_step_context(self) -> Iterator[None]:
         stepper, loop = self.stepper, self._trainer.fit_loop
         stepper.accumulate = self._trainer.accumulate_grad_batches
-        assert self._carrier is not None
         if self._starting:
-            put_back(stepper)
-        if (left := self._carrier.micro_batches) and loop.epoch_loop.batch_idx % stepper.accumulate == 0:
+            self._built().undo_zero_grad()  # Lightning begins a run with one, after loading a window
+        if (left := self._built().micro_batches) and loop.epoch_loop.batch_idx % stepper.accumulate == 0:
             log.warning("%d micro-batches are dropped: the Trainer left their window without a step", left)
             stepper.discard()  # as its zero_grad() is about to
         self.report, self._starting = None, False
@@ -154,44 +155,42 @@ class SurestepPrecision(Precision):
         return loss
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Ours ride in the optimizer's state. A stock plugin's has no masters, and its scale elsewhere."""
+        """A stock plugin's checkpoint has no masters, and keeps its loss scale apart from the optimizer."""
         if self._trainer.state.fn != TrainerFn.FITTING or not checkpoint.get("optimizer_states"):
             return
         saved = checkpoint["optimizer_states"][0]
-        if KEY in saved["param_groups"][0]:
-            return
-        here = self.stepper.optimizers[0].state_dict()["state"]  # masters from the weights just loaded
-        masters = {key: {MASTER: entry[MASTER]} for key, entry in here.items() if MASTER in entry}
-        state = saved["state"] | {key: entry | saved["state"].get(key, {}) for key, entry in masters.items()}
-        checkpoint["optimizer_states"] = [saved | {"state": state}]
-        load_scale(self.stepper, checkpoint.get("MixedPrecision"))
+        if not TrainerCheckpoint.is_in(saved):  # so the masters are those of the weights just loaded
+            checkpoint["optimizer_states"] = [self._built().checkpoint.with_masters(saved)]
+            load_scale(self._built().scaler, checkpoint.get("MixedPrecision"))
 
     def teardown(self) -> None:
-        if self._carrier is not None:
-            settle(self.stepper)
+        if self._embedded is not None:
+            self._embedded.settle()
+
+    def _built(self) -> EmbeddedStepper:
+        if self._embedded is None:
+            raise RuntimeError("SurestepPrecision has no stepper yet; trainer.fit() builds it")
+        return self._embedded
 
     def _batch_number(self) -> int:
         """It holds from before a batch is moved to the device until after `on_train_batch_end`."""
         return int(self._trainer.fit_loop.epoch_loop.batch_progress.total.completed)
 
-    def _build(self, model: nn.Module, optimizer: Optimizer) -> nn.Module:
+    def _build(self, optimizer: Optimizer) -> nn.Module:
         """Cast the module and build its stepper. Returns the model that the strategy is to run."""
-        trainer, module, strategy = self._trainer, self._trainer.lightning_module, self._trainer.strategy
+        trainer, module = self._trainer, self._trainer.lightning_module
         if not optimizer.param_groups:
             raise ValueError("configure_optimizers: it gave no optimizer, so use a stock precision plugin")
-        if adapt(*optimizer_list([optimizer])).partitions is not None:
+        if adapter_for(optimizer).partitions is not None:
             raise ValueError(
                 "SurestepPrecision cannot checkpoint a ZeroRedundancyOptimizer; use the optimizer inside it"
             )
-        if (ours := fused(optimizer)) is not optimizer:
+        if (ours := swap_for_fused(optimizer)) is not optimizer:
             # Or LearningRateMonitor would count the scheduler's optimizer as another.
             vars(ours)["optimizer"] = optimizer
-        dtypes = [param.dtype for param in module.parameters()]
-        optimizer = cast(module, ours, self._name, self._keep_fp32)
-        if isinstance(strategy, DDPStrategy) and dtypes != [param.dtype for param in module.parameters()]:
-            strategy.model = module  # DDP came before the optimizer, and has laid out buckets for fp32
-            strategy.configure_ddp()
-            model = strategy.model
+        with unwrapped_for_cast(module, self._rewrap):
+            optimizer = cast(module, ours, self._name, self._keep_fp32)
+        model: nn.Module = trainer.strategy.model
 
         self._clips_itself = is_overridden("configure_gradient_clipping", module)
         limit = None if self._clips_itself else max(trainer.gradient_clip_val or 0, 0) or None
@@ -211,31 +210,36 @@ class SurestepPrecision(Precision):
         watchers = [module, *trainer.callbacks]
         if self._clips_itself or any(is_overridden("on_before_optimizer_step", each) for each in watchers):
             stepper.register_gradient_hook(self._run_hooks)  # only then: it costs a pass, and a GPU a wait
-        self._carrier, self._module = Carrier(stepper, optimizer), module
+        self._embedded, self._module = EmbeddedStepper(stepper, optimizer), module
         # Where an optimizer has this, the Trainer calls it on every rank before it saves from rank 0.
         vars(optimizer)["consolidate_state_dict"] = self._before_save
         return model
 
+    def _rewrap(self) -> None:
+        """DDP came before the optimizer, and so before the cast. The strategy also knows its comm hooks."""
+        if isinstance(strategy := self._trainer.strategy, DDPStrategy):
+            strategy.model = self._trainer.lightning_module
+            strategy.configure_ddp()
+
     def _release(self) -> None:
         """End the last fit's stepper. Its masters go back into the weights, for the next to start from."""
-        if self._carrier is None:
+        if self._embedded is None:
             return
         stepper, module = self.stepper, self._trainer.lightning_module
         stepper.discard()
         del vars(stepper.optimizers[0])["consolidate_state_dict"]
         if self._dtypes.trainable in HALF and module is self._module:
             cast(module, stepper.optimizers, "fp32")
-        self._carrier = None
+        self._embedded = None
 
     def _before_save(self) -> None:
-        assert self._carrier is not None
         if self._starting:
-            put_back(self.stepper)
+            self._built().undo_zero_grad()
         if not self._requeue.saving:
-            self._carrier.share()
+            self._built().checkpoint.share()
 
     def _run_hooks(self, _: dict[str, Tensor]) -> None:
-        with in_grad(self.stepper):
+        with self._built().gradients_in_grad():
             self._after_closure(self._trainer.lightning_module, self.stepper.optimizers[0])
 
     def _clip_gradients(self, *args: Any, **kwargs: Any) -> None:

@@ -1,17 +1,17 @@
 """surestep inside mmengine. Importing this registers its classes, so a config needs only `custom_imports`."""
 
-from surestep.integrations._hosts import require
+from surestep.integrations._extras import require
 
 require("mmengine", extra="mmengine")
 
 from mmengine.registry import HOOKS, OPTIM_WRAPPERS, OPTIMIZERS  # noqa: E402
 
+from surestep import SGD as SurestepSGD  # noqa: E402
+from surestep import Adam as SurestepAdam  # noqa: E402
+from surestep import AdamW as SurestepAdamW  # noqa: E402
 from surestep.integrations.mmengine.constructor import YOLOv5OptimizerConstructor, register  # noqa: E402
 from surestep.integrations.mmengine.hooks import CheckpointHook, ParamSchedulerHook  # noqa: E402
 from surestep.integrations.mmengine.wrapper import SurestepOptimWrapper  # noqa: E402
-from surestep.optim import SGD as SurestepSGD  # noqa: E402
-from surestep.optim import Adam as SurestepAdam  # noqa: E402
-from surestep.optim import AdamW as SurestepAdamW  # noqa: E402
 
 __all__ = [
     "CheckpointHook",

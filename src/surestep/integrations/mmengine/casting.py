@@ -9,9 +9,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from surestep.common.dtypes import HALF
-from surestep.common.torch_private import has_comm_hook
-from surestep.optim.precision import cast, precision_named
+from surestep import cast
+from surestep.host_api import HALF, precision_named, unwrapped_for_cast
 
 
 def cast_wrapped(
@@ -21,18 +20,13 @@ def cast_wrapped(
     chosen = precision_named(precision)
     if chosen.trainable not in HALF:
         return optimizer  # the stepper's own cast will do
-    if isinstance(model, DistributedDataParallel):
-        if has_comm_hook(model):
+    with unwrapped_for_cast(model) as bare:
+        if isinstance(bare, DistributedDataParallel):
             raise ValueError(
                 f"precision={precision!r}: the cast would lose the comm hook of DistributedDataParallel; "
                 "register it in a hook's before_train, which comes after the cast"
             )
-        pickled = model.__getstate__()  # all but the reducer, which is built anew from it
-        bare = model.module
         optimizer = cast(bare, optimizer, precision, keep_fp32)
-        model.__setstate__(pickled)
-    else:
-        bare, optimizer = model, cast(model, optimizer, precision, keep_fp32)
     if chosen.autocast:
         hooks = _EvaluationAutocast(chosen.autocast)
         bare.register_forward_pre_hook(hooks.enter, prepend=True)

@@ -17,7 +17,7 @@ from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS, OPTIMI
 from torch import nn
 
 from surestep import groups
-from surestep.errors import count, log
+from surestep.host_api import count, log
 
 _BASE = "base_total_batch_size"
 

@@ -25,8 +25,8 @@ class CheckpointHook(hooks.CheckpointHook):
     def _share(self, runner: Any) -> None:
         held = runner.optim_wrapper
         for wrapper in held.values() if isinstance(held, OptimWrapperDict) else [held]:
-            if self.save_optimizer and isinstance(wrapper, SurestepOptimWrapper) and wrapper._carrier:
-                wrapper._carrier.share()
+            if self.save_optimizer and isinstance(wrapper, SurestepOptimWrapper) and wrapper._embedded:
+                wrapper._embedded.checkpoint.share()
 
 
 class ParamSchedulerHook(hooks.ParamSchedulerHook):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from surestep import DynamicLossScale
+from surestep.host_api import LossScale, check_options
 from surestep.integrations._grad_scaler import rule_for
-from surestep.loss_scale import DynamicLossScale, LossScale, Scaler
-from surestep.update import stages
 
 # For each type of `clip_grad`: its keys with the stepper's names for them, the needed one first.
 _CLIPS = {"norm": {"max_norm": "clip_norm", "norm_type": "norm_type"}, "value": {"clip_value": "clip_value"}}
@@ -32,7 +32,7 @@ def clipping(clip_grad: Mapping[str, Any] | None) -> dict[str, Any]:
     options = {"clip_norm": None, "norm_type": 2.0, "clip_value": None} | {
         names[key]: value for key, value in given.items()
     }
-    stages.clipping(**options)  # type: ignore[arg-type]
+    check_options(**options)  # type: ignore[arg-type]
     return options
 
 
@@ -41,5 +41,5 @@ def loss_scale(given: Any) -> LossScale:
     if isinstance(given, Mapping):
         return rule_for(given)
     scale: LossScale = DynamicLossScale() if given == "dynamic" else given
-    Scaler(scale, fp16=False)  # raises now, and not when training starts
+    check_options(loss_scale=scale)
     return scale

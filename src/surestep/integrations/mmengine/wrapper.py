@@ -15,17 +15,11 @@ from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surestep.errors import count, log_once
-from surestep.integrations._fused import fused
+from surestep import Report, Stepper
+from surestep.host_api import EmbeddedStepper, adapter_for, count, log_once, precision_named, swap_for_fused
 from surestep.integrations._grad_scaler import load_scale
-from surestep.integrations._state import Carrier
 from surestep.integrations.mmengine import options
 from surestep.integrations.mmengine.casting import cast_wrapped
-from surestep.optim.adapters import adapt
-from surestep.optim.base import MasterOptimizer, optimizer_list, parameters
-from surestep.optim.precision import precision_named
-from surestep.report import Report
-from surestep.stepper import Stepper
 
 
 class SurestepOptimWrapper(OptimWrapper):
@@ -35,6 +29,7 @@ class SurestepOptimWrapper(OptimWrapper):
         report: Of the window that the last micro-batch ended, or None if it ended none.
     """
 
+    _embedded: EmbeddedStepper | None = None  # until the wrapper has met its model
     _inner_count: int
     base_param_settings: dict[str, Any] | None
 
@@ -49,8 +44,7 @@ class SurestepOptimWrapper(OptimWrapper):
         keep_fp32: Sequence[str] = (),
         max_skips: int = 50,
     ) -> None:
-        (optimizer,) = optimizer_list([optimizer])
-        if adapt(optimizer).partitions is not None:
+        if adapter_for(optimizer).partitions is not None:
             raise ValueError(
                 "optimizer: the runner saves from one rank, which holds only part of a "
                 "ZeroRedundancyOptimizer; use the optimizer inside it"
@@ -62,9 +56,8 @@ class SurestepOptimWrapper(OptimWrapper):
             "loss_scale": options.loss_scale(loss_scale),
             "max_skips": count("max_skips", max_skips),
         }
-        super().__init__(fused(optimizer), accumulative_counts)
+        super().__init__(swap_for_fused(optimizer), accumulative_counts)
         self.report: Report | None = None
-        self._carrier: Carrier | None = None
         self._grad_scaler: dict[str, Any] = {}  # of an `AmpOptimWrapper`'s checkpoint, until it can be taken
         self._weight: float | Tensor = 1.0
         self._announced = False  # by `scale_loss`, as one of the micro-batches that are averaged
@@ -73,11 +66,11 @@ class SurestepOptimWrapper(OptimWrapper):
     @property
     def stepper(self) -> Stepper:
         """It exists once the wrapper has met the model, which the runner sees to before `before_train`."""
-        if self._carrier is None:
+        if self._embedded is None:
             raise RuntimeError(
                 "the optim wrapper has not met its model yet; run the forward pass in optim_context(model)"
             )
-        return self._carrier.stepper
+        return self._embedded.stepper
 
     def weigh(self, weight: float | Tensor) -> None:
         """Say how many samples or tokens the mean loss of the next micro-batch covers. The default is 1."""
@@ -100,20 +93,20 @@ class SurestepOptimWrapper(OptimWrapper):
         return loss
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        carrier = self._carrier or self._meet(self._stand_in())
+        embedded = self._embedded or self._meet(self._stand_in())
         announced, weight = self._announced, self._weight
         self._announced, self._weight, self.report = False, 1.0, None
-        if carrier.micro_batches and not announced:
+        if embedded.micro_batches and not announced:
             raise RuntimeError(
                 "backward: the stock wrapper would add this loss to the last one, but a window is averaged; "
                 "add several losses up first, and pass each micro-batch's through scale_loss()"
             )
-        if not carrier.micro_batches and any(p.grad is not None for p in parameters(self.optimizer)):
+        if not embedded.micro_batches and any(p.grad is not None for p in self._parameters()):
             log_once(
                 "gradients from a backward pass outside the optim wrapper are discarded, where the stock "
                 "one adds them; add that loss to the one for update_params(), or call zero_grad() first"
             )
-        carrier.stepper.backward(loss, weight, **kwargs)
+        embedded.stepper.backward(loss, weight, **kwargs)
         self._inner_count += 1
 
     def step(self, **kwargs: Any) -> None:
@@ -138,51 +131,53 @@ class SurestepOptimWrapper(OptimWrapper):
         """Drop the open window, or else whatever another backward pass has left in `.grad`."""
         if not set_to_none:
             raise ValueError("set_to_none=False: the stepper owns .grad, and leaves None there; leave it out")
-        if self._carrier is not None and self._carrier.micro_batches:
+        if self._embedded is not None and self._embedded.micro_batches:
             self.stepper.discard()
         else:
             self.optimizer.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
         """The stock layout, with the masters, the loss scale and the open window in the first group."""
-        if self._carrier is not None:
-            self._carrier.extra = {"count": self._inner_count, "skipped": self._skipped}
+        if self._embedded is not None:
+            self._embedded.checkpoint.extra = {"count": self._inner_count, "skipped": self._skipped}
         return dict(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of our state, an `OptimWrapper`'s or an `AmpOptimWrapper`'s."""
         state = dict(state_dict)
         base, scaler = state.pop("base_param_settings", None), state.pop("loss_scaler", {})
-        if self._carrier is not None:
+        if self._embedded is not None:
             self.zero_grad()
-            self._carrier.extra = {}
-        self.optimizer.load_state_dict(
-            state if isinstance(self.optimizer, MasterOptimizer) else deepcopy(state)
-        )
+            self._embedded.checkpoint.extra = {}
+        copies = adapter_for(self.optimizer).copies_on_load
+        self.optimizer.load_state_dict(state if copies else deepcopy(state))
         self.base_param_settings = self.base_param_settings if base is None else deepcopy(base)
         self._grad_scaler = dict(scaler)
-        if self._carrier is not None:
-            self._catch_up(self._carrier)
+        if self._embedded is not None:
+            self._catch_up(self._embedded)
 
-    def _meet(self, model: nn.Module) -> Carrier:
+    def _meet(self, model: nn.Module) -> EmbeddedStepper:
         """Build the stepper. Not earlier: the masters must start from the initialised or loaded weights."""
-        if self._carrier is None:
+        if self._embedded is None:
             if isinstance(model, MMSeparateDistributedDataParallel):  # DDP in name only: its children are
                 model = model.module
             optimizer = cast_wrapped(model, self.optimizer, self._precision, self._keep_fp32)
             stepper = Stepper(
                 model, optimizer, precision=self._precision, keep_fp32=self._keep_fp32, **self._options
             )
-            self._carrier = Carrier(stepper, self.optimizer)
-            self._catch_up(self._carrier)
-        return self._carrier
+            self._embedded = EmbeddedStepper(stepper, self.optimizer)
+            self._catch_up(self._embedded)
+        return self._embedded
 
-    def _catch_up(self, carrier: Carrier) -> None:
+    def _catch_up(self, embedded: EmbeddedStepper) -> None:
         """With what was loaded. Under an `OptimWrapperDict`, nobody else tells a wrapper its count."""
-        self._inner_count = carrier.extra.get("count", self._inner_count)
-        self._skipped = carrier.extra.get("skipped", False)
-        load_scale(carrier.stepper, self._grad_scaler)
+        self._inner_count = embedded.checkpoint.extra.get("count", self._inner_count)
+        self._skipped = embedded.checkpoint.extra.get("skipped", False)
+        load_scale(embedded.scaler, self._grad_scaler)
         self._grad_scaler = {}
+
+    def _parameters(self) -> list[Tensor]:
+        return adapter_for(self.optimizer).parameters()
 
     def _stand_in(self) -> nn.Module:
         """For a loop that never shows its model."""
@@ -191,4 +186,4 @@ class SurestepOptimWrapper(OptimWrapper):
                 "with a precision or several ranks, the optim wrapper has to know its model; run the forward "
                 "pass in optim_context(model)"
             )
-        return nn.ParameterList(parameters(self.optimizer))
+        return nn.ParameterList(self._parameters())

@@ -7,10 +7,11 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surestep.common.dtypes import HALF
+from surestep.common.names import group_names, parameter_names
 from surestep.common.torch_private import mark_stepped
 from surestep.kernels.choice import shapes
 from surestep.kernels.records import Decision
@@ -64,6 +65,19 @@ class Adapter:
         """The parameters whose state this rank keeps."""
         return self.parameters()
 
+    def names(self, model: nn.Module) -> list[str]:
+        """A name for each parameter: the model's, or else its place in the groups."""
+        known, places = parameter_names(model), group_names(self.optimizer.param_groups)
+        return [known.get(param, place) for param, place in zip(self.parameters(), places, strict=True)]
+
+    def stands_for(self, optimizer: Optimizer) -> bool:
+        """Whether `optimizer` has this one's groups and state: it is the same, or was given masters."""
+        return optimizer is self.optimizer
+
+    def attribute(self, name: str, default: Any) -> Any:
+        """An option that the optimizer which makes the update keeps on itself, and not in its groups."""
+        return getattr(self.optimizer, name, default)
+
     # Updating
 
     def gather(self, held: Held) -> GradientTables:
@@ -106,6 +120,15 @@ class Adapter:
 
     def set_master(self, param: Tensor, master: Tensor | None) -> None:
         """Take `master` itself, or as much of it as the layout stores. None drops the master."""
+
+    def store_masters(self, wanted: bool) -> None:
+        """Choose whether half parameters have masters, if the optimizer can update them without."""
+
+    def drop_working_masters(self) -> None:
+        """Drop the masters of an optimizer that cannot. Its next update makes new ones from the weights."""
+
+    def adopt_loaded_masters(self) -> None:
+        """After someone else's cast: take over the masters of a state dict that was loaded before it."""
 
     def full_value(self, param: Tensor) -> Tensor:
         """What the next update starts from: the master, and the weight where that has been edited."""

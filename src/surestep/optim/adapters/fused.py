@@ -38,6 +38,11 @@ class FusedAdapter(MasterAdapter):
         else:
             super().apply(gradients, decision)
 
+    def store_masters(self, wanted: bool) -> None:
+        for group in self.optimizer.defaults, *self.optimizer.param_groups:
+            if not wanted or group.get("master") == "none":
+                group["master"] = "fp32" if wanted else "none"
+
     def check_cast(self, changes: Changes, names: Mapping[Tensor, str]) -> None:
         for param in self.parameters():
             if param in changes and param.requires_grad:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from surestep.common.dtypes import HALF
-from surestep.common.torch_private import mark_stepped, step_is_replaced
+from surestep.common.torch_private import mark_stepped
 from surestep.kernels.records import Decision
 from surestep.optim.adapters.base import Adapter, GradientTables
 from surestep.optim.adapters.saved import Saved, load
 from surestep.optim.base import MASTER, Changes, MasterOptimizer, StepRequest, laid_out_like
 from surestep.optim.gradients import shown_as_grad
+from surestep.optim.interception import arguments_reach
 from surestep.optim.masters import MasterWeights
 from surestep.optim.storage import untied
 from surestep.parallel.ranks import Ranks
@@ -24,7 +26,7 @@ class MasterAdapter(Adapter):
 
     def takes_requests(self) -> bool:
         """False if a subclass or a patch has replaced `step`, and so might not hand a `StepRequest` on."""
-        return not step_is_replaced(self.optimizer, MasterOptimizer.step)
+        return arguments_reach(self.optimizer, MasterOptimizer.step)
 
     def apply(self, gradients: GradientTables, decision: Tensor) -> None:
         self.step_with_true_gradients(self, gradients, decision, self.takes_requests())
@@ -93,9 +95,22 @@ def masters_put_in(saved: Saved, recast: Collection[Tensor], can_split: bool) ->
 class MasterWeightsAdapter(MasterAdapter):
     optimizer: MasterWeights
 
+    def stands_for(self, optimizer: Optimizer) -> bool:
+        return optimizer is self.optimizer or optimizer is self.optimizer.optimizer
+
     def mark_stepped(self) -> None:
         mark_stepped(self.optimizer)
         mark_stepped(self.optimizer.optimizer)
+
+    def drop_working_masters(self) -> None:
+        for param in self.parameters():
+            self.set_master(param, None)
+
+    def adopt_loaded_masters(self) -> None:
+        for param in self.parameters():
+            loaded = self.optimizer.state.get(param, {}).pop(MASTER, None)
+            if param.dtype not in HALF or loaded is not None:
+                self.set_master(param, loaded if param.dtype in HALF else None)
 
     def save(self) -> Saved:
         return masters_taken_out(super().save())

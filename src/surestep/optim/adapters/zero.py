@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep.common.dtypes import HALF
-from surestep.common.torch_private import step_is_replaced
 from surestep.kernels import formats
 from surestep.optim.adapters.base import Adapter, GradientTables, copy_options
 from surestep.optim.adapters.fused import FusedAdapter
@@ -20,6 +19,7 @@ from surestep.optim.adapters.masters import MasterAdapter
 from surestep.optim.adapters.saved import Saved
 from surestep.optim.base import Changes, StepRequest, any_half
 from surestep.optim.gradients import Held
+from surestep.optim.interception import arguments_reach
 from surestep.parallel.ranks import Ranks
 
 
@@ -49,11 +49,14 @@ class ZeroAdapter(Adapter):
     def owned(self) -> list[Tensor]:
         return self.inner.parameters()
 
+    def attribute(self, name: str, default: Any) -> Any:
+        return self.inner.attribute(name, default)
+
     def gather(self, held: Held) -> GradientTables:
         fused = (
             isinstance(self.inner, FusedAdapter)
             and self.inner.takes_requests()
-            and not step_is_replaced(self.optimizer, inspect.unwrap(zero_class().step))
+            and arguments_reach(self.optimizer, inspect.unwrap(zero_class().step))
         )
         return super().gather(held)._replace(fused=fused)
 
@@ -79,6 +82,11 @@ class ZeroAdapter(Adapter):
 
     def set_master(self, param: Tensor, master: Tensor | None) -> None:
         self.inner.set_master(param, master)
+
+    def store_masters(self, wanted: bool) -> None:
+        copy_options(self.optimizer.param_groups, self.inner.optimizer)
+        self.inner.store_masters(wanted)
+        copy_options(self.inner.optimizer.param_groups, self.optimizer)
 
     def full_value(self, param: Tensor) -> Tensor:
         return self.inner.full_value(param)

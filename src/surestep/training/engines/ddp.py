@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from surestep.common import torch_private
@@ -23,6 +23,25 @@ from surestep.training.parameter_index import ParameterIndex
 
 # Our hook on each wrapper, which later steppers share. None where the user's own came first.
 _hooks: WeakKeyDictionary[DistributedDataParallel, Buckets | None] = WeakKeyDictionary()
+
+
+@contextmanager
+def unwrapped_for_cast(model: nn.Module, rewrap: Callable[[], None] | None = None) -> Iterator[nn.Module]:
+    """Gives the module to cast, and afterwards has DDP lay out its buckets again if a dtype has changed.
+
+    A wrapper is rebuilt in place. That would lose a comm hook, so one that has a hook is given as it is, for
+    the cast to refuse. A trainer that can build a new wrapper itself passes that function as `rewrap`.
+    """
+    wrapped = isinstance(model, DistributedDataParallel) and not torch_private.has_comm_hook(model)
+    dtypes = [param.dtype for param in model.parameters()]
+    yield model.get_submodule("module") if wrapped else model
+    if dtypes == [param.dtype for param in model.parameters()]:
+        return
+    if rewrap is not None:
+        rewrap()
+    elif isinstance(model, DistributedDataParallel):
+        model.__setstate__(model.__getstate__())  # its state is all but the reducer, which is built anew
+        _hooks.pop(model, None)
 
 
 class _Replica:

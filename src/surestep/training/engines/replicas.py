@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from surestep.common.dtypes import HALF, wide
@@ -12,7 +13,7 @@ from surestep.common.transfer import Readback
 from surestep.kernels.batched import batches
 from surestep.kernels.choice import partition
 from surestep.kernels.records import Decision
-from surestep.optim.gradients import gradients_of
+from surestep.optim.gradients import gradients_of, set_gradient, unalias_gradients
 from surestep.optim.sums import Sums
 from surestep.parallel.ranks import Ranks
 from surestep.parallel.shards import is_sharded
@@ -51,6 +52,20 @@ def average(ranks: Ranks, params: Sequence[Tensor], sums: Sums) -> None:
                 param.grad = part if sparse else torch.empty_like(param).copy_(part)
             else:
                 gradient.copy_(part)
+
+
+@torch.no_grad()
+def average_gradients(params: Sequence[Tensor], group: dist.ProcessGroup) -> None:
+    """`average`, for gradients that are all in `.grad` and stay there."""
+    if not params:
+        return
+    sums, halves = Sums(), [param for param in params if param.dtype in HALF]
+    sums.add(halves)
+    unalias_gradients(params)
+    average(Ranks(group, params[0].device), params, sums)
+    for param in halves:
+        if id(param) in sums.held:
+            set_gradient(param, sums.held[id(param)])
 
 
 def _flat(param: Tensor, gradient: Tensor | None) -> Tensor:

@@ -1,7 +1,7 @@
 """An optimizer's `.grad`, taken under the loss scale for a backward pass and out of it afterwards.
 
 Between passes `.grad` holds the true gradient, and that of a half parameter is fp32. So there is one gradient
-to clip, edit or zero, whether it is reached through the model, the optimizer or `amp.master_params`.
+for a script to clip, edit or zero, whether it goes through the model or the optimizer.
 DDP refuses a gradient that is wider than its parameter, so during a pass the fp32 one waits aside.
 """
 
@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 
 from surestep.common.dtypes import HALF
 from surestep.common.torch_private import version
-from surestep.kernels.batched import scale_, widened
+from surestep.kernels.batched import widened
 from surestep.optim.base import parameters
-from surestep.optim.overlap import overlapping
+from surestep.optim.gradients import multiply_gradients
 from surestep.optim.sums import Sums
 from surestep.parallel.shards import local
 
@@ -41,19 +41,13 @@ def _entries(param: Tensor) -> Tensor:
 
 
 def _multiply(params: list[Tensor], factor: float) -> None:
-    if factor == 1:
-        return
-    present = [(param, param.grad) for param in params if param.grad is not None]
-    shared = overlapping([gradient for _, gradient in present])  # these would be scaled twice
-    gradients = []
-    for row, (param, gradient) in enumerate(present):
-        if gradient.is_sparse or row in shared:
-            param.grad = gradient = gradient.coalesce() if gradient.is_sparse else gradient.clone()
-        gradients.append(local(gradient))
-    scale_(gradients, factor)
+    if factor != 1:
+        multiply_gradients(params, {}, factor)
 
 
-class Gradients:
+class ScaledGradients:
+    """Call `scale` before each backward pass, `unscale` after it, and `spend` at each update."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._scale: float | None = None  # what `.grad` is under, if it is not the true gradient
@@ -83,12 +77,13 @@ class Gradients:
         self._aside.clear()
 
     def spend(self) -> None:
-        """Let the next pass drop these half gradients: a `zero_grad` inside its block cannot reach them."""
+        """Let the next pass drop these half gradients: a `zero_grad` after `scale` cannot reach them."""
         self._spent = [
             (p, weakref.ref(p.grad), version(p.grad)) for p in self._halves() if p.grad is not None
         ]
 
     def drop_spent(self) -> None:
+        """Drop the gradients that the last update used, unless they have been edited since."""
         while self._spent:
             param, gradient, written = self._spent.pop()
             if param.grad is not None and param.grad is gradient() and version(param.grad) == written:
@@ -111,7 +106,10 @@ class Gradients:
 
     @torch.no_grad()
     def scale(self, scale: float, whole: bool) -> None:
-        """With `whole`, earlier half gradients stay in `.grad` too, for ranks that have yet to share them."""
+        """Multiply `.grad` by the loss scale, so that the next backward pass can add to it.
+
+        With `whole`, earlier half gradients stay in `.grad` too, for ranks that have yet to share them.
+        """
         self.set_aside()
         _multiply(parameters(self._optimizer), scale / (self._scale or 1))
         self._scale = scale
@@ -122,6 +120,7 @@ class Gradients:
 
     @torch.no_grad()
     def unscale(self) -> None:
+        """Make `.grad` the true gradient again."""
         if self._scale is None:
             return
         factor, self._scale = 1 / self._scale, None

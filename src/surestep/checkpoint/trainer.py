@@ -1,17 +1,17 @@
-"""A stepper's state inside its optimizer's state dict, so that a host's own checkpoint carries it.
+"""A stepper's state inside its optimizer's state dict, so that a trainer's own checkpoint carries it.
 
-    carrier = Carrier(stepper, optimizer)  # the optimizer that the host saves and loads
-    carrier.share()                        # on every rank, before rank 0 may save inside a window
+    checkpoint = TrainerCheckpoint(core, optimizer)  # the optimizer that the trainer saves and loads
+    checkpoint.share()                               # on every rank, before rank 0 may save inside a window
 
 From then on `optimizer.state_dict()` also holds the masters, the loss scale, the counters and the open
 window, and `optimizer.load_state_dict()` puts them back.
 
 - They travel as one more option of the first group, `param_groups[0]["surestep"]`. Every optimizer keeps
   the options that it loads, so a load may come before the stepper exists, and even before the model is
-  cast: the `Carrier` finds the state there. Stock torch loads such a checkpoint too.
+  cast: the state waits there. Stock torch loads such a checkpoint too.
 - The moments stay where the optimizer has them, and are not stored twice.
 - Saving is no collective. Loading is one: every rank loads rank 0's state dict, and if that came first,
-  every rank builds its `Carrier` at the same point.
+  every rank builds its `TrainerCheckpoint` at the same point.
 - An open window differs between the ranks until `share` has averaged it. One that was not shared, or that
   is loaded on another number of ranks, is left out with a warning.
 """
@@ -24,10 +24,11 @@ from typing import Any
 from torch.optim import Optimizer
 
 from surestep.checkpoint import header
+from surestep.checkpoint.state import gather, restore
 from surestep.errors import CheckpointError, log
+from surestep.optim.base import MASTER
 from surestep.optim.interception import intercept
-from surestep.optim.masters import MasterWeights
-from surestep.stepper import Stepper, core_of
+from surestep.training.core import Core
 
 KEY = "surestep"
 _FORMAT = 1
@@ -35,8 +36,8 @@ _FORMAT = 1
 _TALLIES = "loss", "weight", "overflows", "passes", "metrics"
 
 
-class Carrier:
-    """Keeps the state of `stepper` in the state dict of `optimizer`, in place of any earlier stepper's.
+class TrainerCheckpoint:
+    """Keeps a stepper's state in the state dict of `optimizer`, in place of any earlier stepper's.
 
     `optimizer` is the stepper's only one, or the one inside its `MasterWeights`.
 
@@ -45,13 +46,13 @@ class Carrier:
         loaded: Whether a stepper's state has been loaded, which a stock optimizer's checkpoint does not do.
     """
 
-    def __init__(self, stepper: Stepper, optimizer: Optimizer) -> None:
-        (own,) = stepper.optimizers
-        if optimizer is not own and not (isinstance(own, MasterWeights) and optimizer is own.optimizer):
+    def __init__(self, core: Core, optimizer: Optimizer) -> None:
+        (adapter,) = core.adapters
+        if not adapter.stands_for(optimizer):
             raise ValueError("optimizer: it is not the stepper's, so its state dict cannot stand for both")
-        self.stepper, self.loaded = stepper, False
+        self._core, self.loaded = core, False
         self.extra: dict[str, Any] = {}
-        self._ranks = core_of(stepper).engine.ranks
+        self._ranks = core.engine.ranks
         self._tallies: list[dict[str, Any]] = []  # of each rank, when the window was shared
         self._shared_at: tuple[object, int] = None, 0
         self._optimizer = optimizer
@@ -60,10 +61,24 @@ class Carrier:
         self._own_load = intercept(optimizer, "load_state_dict", self._load)
         self._take()
 
-    @property
-    def micro_batches(self) -> int:
-        """How many the open window holds."""
-        return core_of(self.stepper).window.micro_batches
+    @staticmethod
+    def is_in(state_dict: dict[str, Any]) -> bool:
+        """Whether an optimizer's state dict has a stepper's state in it."""
+        return KEY in state_dict["param_groups"][0]
+
+    @staticmethod
+    def waiting_extra(optimizer: Optimizer) -> dict[str, Any]:
+        """The `extra` of a state that was loaded before its stepper exists. Empty if there is none."""
+        if (saved := optimizer.param_groups[0].get(KEY)) is None:
+            return {}
+        _check(saved)
+        return {**saved["extra"]}
+
+    def with_masters(self, stock: dict[str, Any]) -> dict[str, Any]:
+        """A stock optimizer's state dict with the current masters added, so that loading it keeps them."""
+        here, state = self._core.adapters[0].optimizer.state_dict()["state"], stock["state"]
+        masters = {key: {MASTER: entry[MASTER]} for key, entry in here.items() if MASTER in entry}
+        return stock | {"state": state | {key: entry | state.get(key, {}) for key, entry in masters.items()}}
 
     def share(self) -> None:
         """Average the open window over the ranks, so that each one's state dict can stand for all.
@@ -71,26 +86,26 @@ class Carrier:
         It is a collective, and holds until the next micro-batch. The update changes by rounding at most.
         In one process, or between windows, it does nothing.
         """
-        core = core_of(self.stepper)
-        if self._ranks.size == 1 or not self.micro_batches or self._is_shared():
+        core = self._core
+        if self._ranks.size == 1 or not core.window.micro_batches or self._is_shared():
             return
         core.verify_window(average=True)
-        state = self.stepper.state_dict()
+        state = gather(core)
         own = {key: state["window"][key] for key in _TALLIES}
         self._mark_shared(self._ranks.values({"window": own, "agreement": state["agreement"]}))
 
     def _mark_shared(self, tallies: list[dict[str, Any]]) -> None:
-        self._tallies, self._shared_at = tallies, (core_of(self.stepper).window.loss, self.micro_batches)
+        self._tallies, self._shared_at = tallies, (self._core.window.loss, self._core.window.micro_batches)
 
     def _is_shared(self) -> bool:
         loss, micro_batches = self._shared_at  # each window makes a new tensor for its loss
-        return loss is core_of(self.stepper).window.loss and micro_batches == self.micro_batches
+        return loss is self._core.window.loss and micro_batches == self._core.window.micro_batches
 
     def _save(self) -> dict[str, Any]:
-        state = self.stepper.state_dict()
+        state = gather(self._core)
         packed: dict[str, Any] = self._own_save()
-        if self._optimizer is self.stepper.optimizers[0]:  # or else torch would round the moments on a load
-            state["optimizers"] = None
+        if self._optimizer is self._core.adapters[0].optimizer:
+            state["optimizers"] = None  # only a foreign one needs a copy: its load rounds the moments
         shared = state["window"] is not None and self._is_shared()
         if state["window"] and self._ranks.size > 1 and not shared:
             _drop_window(state, "only one rank was asked to save it")
@@ -110,8 +125,8 @@ class Carrier:
         if (saved := self._optimizer.param_groups[0].pop(KEY, None)) is None:
             return
         _check(saved)
-        self.stepper.discard()
-        state, here = {**saved["stepper"]}, self.stepper.state_dict()
+        self._core.discard()
+        state, here = {**saved["stepper"]}, gather(self._core)
         if state["window"] and state["ranks"] != self._ranks.size:
             _drop_window(state, f"it was saved on {state['ranks']} ranks, not {self._ranks.size}")
         elif saved["ranks"]:
@@ -120,18 +135,10 @@ class Carrier:
         state["masters"] = here["masters"] | state["masters"]
         now = here["optimizers"][0]
         state["optimizers"] = [_with_options(state["optimizers"][0], now) if state["optimizers"] else now]
-        self.stepper.load_state_dict(state)
+        restore(self._core, state)
         self.extra, self.loaded = saved["extra"], True
         if state["window"]:
             self._mark_shared(saved["ranks"])
-
-
-def waiting_extra(optimizer: Optimizer) -> dict[str, Any]:
-    """The `extra` of a state that has been loaded and awaits its `Carrier`. Empty if there is none."""
-    if (saved := optimizer.param_groups[0].get(KEY)) is None:
-        return {}
-    _check(saved)
-    return {**saved["extra"]}
 
 
 def _check(saved: Any) -> None:
@@ -151,6 +158,6 @@ def _drop_window(state: dict[str, Any], reason: str) -> None:
 
 
 def _with_options(record: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
-    """The host may have set a rate since it loaded the optimizer."""
+    """The trainer may have set a rate since it loaded the optimizer."""
     pairs = zip(record["groups"], current["groups"], strict=True)
     return record | {"groups": [saved | {"options": now["options"]} for saved, now in pairs]}

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
-from surestep.common.torch_private import eager, enclosing_ddp
-from surestep.optim.base import parameters
+from surestep.host_api import average_gradients, eager, enclosing_ddp
 
 
 class _Passes:
@@ -40,10 +36,10 @@ def notice_forward(wrapper: DistributedDataParallel | None = None) -> None:
             _followed[wrapper].expected = True
 
 
-def unsynced(optimizer: Optimizer) -> bool:
-    """Whether the last training pass through some of its parameters was under DDP's `no_sync`."""
+def unsynced(params: Collection[Tensor]) -> bool:
+    """Whether the last training pass through some of these was under DDP's `no_sync`."""
     behind = [wrapper for wrapper, syncs in _syncs.items() if not syncs]
-    return any(not set(parameters(optimizer)).isdisjoint(wrapper.parameters()) for wrapper in behind)
+    return any(not set(params).isdisjoint(wrapper.parameters()) for wrapper in behind)
 
 
 def follow(wrapper: DistributedDataParallel) -> None:
@@ -62,19 +58,5 @@ def averaging(trained: Collection[Tensor]) -> Iterator[None]:
     yield
     for wrapper, passes in _followed.items():
         if passes.arrived and not passes.served and wrapper.require_backward_grad_sync:
-            _average([param for param in wrapper.parameters() if param in trained], wrapper.process_group)
-
-
-@torch.no_grad()
-def _average(params: list[Tensor], group: dist.ProcessGroup) -> None:
-    if not params:
-        return
-    users = params[0].new_tensor([param.grad is not None for param in params], dtype=torch.int32)
-    dist.all_reduce(users, group=group)
-    works = []
-    for param, used in zip(params, users.tolist(), strict=True):
-        if used:
-            param.grad = torch.zeros_like(param) if param.grad is None else param.grad / group.size()
-            works.append(dist.all_reduce(param.grad, group=group, async_op=True))
-    for work in works:
-        cast(Any, work).wait()
+            params = [param for param in wrapper.parameters() if param in trained]
+            average_gradients(params, wrapper.process_group)

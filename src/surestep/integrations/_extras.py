@@ -1,4 +1,4 @@
-"""Hosts are extras, so each integration first checks that its own is there."""
+"""Trainers are optional dependencies, so each integration first checks that its own is installed."""
 
 from __future__ import annotations
 

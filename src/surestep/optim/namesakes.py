@@ -1,4 +1,4 @@
-"""Our optimizer in place of the torch namesake that a host has built from a config."""
+"""torch's optimizers that we have a fused version of, and swapping ours in for one that is already built."""
 
 from __future__ import annotations
 
@@ -19,20 +19,20 @@ from surestep.optim.fused import Fused
 from surestep.optim.masters import _widen_half_state
 from surestep.optim.sgd import SGD
 
-_NAMESAKES: dict[type[Optimizer], type[Fused]] = {
+NAMESAKES: dict[type[Optimizer], type[Fused]] = {
     torch.optim.Adam: Adam,
     torch.optim.AdamW: AdamW,
     torch.optim.SGD: SGD,
 }
 
 
-def fused(optimizer: Optimizer) -> Optimizer:
-    """The optimizer for the host to use from now on: ours, if `optimizer` is a plain Adam, AdamW or SGD.
+def swap_for_fused(optimizer: Optimizer) -> Optimizer:
+    """The optimizer to use from now on: ours, if `optimizer` is a plain Adam, AdamW or SGD.
 
     The two then share their groups and state, so a scheduler or a script that holds the old one still
     steers the new one. A subclass, one with hooks and one built with `fused=False` come back as they are.
     """
-    kind = _NAMESAKES.get(type(optimizer))
+    kind = NAMESAKES.get(type(optimizer))
     if kind is None or not _is_plain(optimizer):
         return optimizer
     ours = kind([{"params": group["params"]} for group in optimizer.param_groups])  # type: ignore[call-arg]

@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import Tensor
-
-from surestep.errors import positive
+from surestep import DynamicLossScale
+from surestep.host_api import Scaler, positive
 from surestep.integrations.apex._options import DISABLED, Options
-from surestep.loss_scale import DynamicLossScale, Scaler
 
 
 class LossScaler:
@@ -19,10 +17,10 @@ class LossScaler:
     def __init__(self, rule: float | DynamicLossScale) -> None:
         self.rule = rule
         self.dynamic = isinstance(rule, DynamicLossScale)
-        self._scaler = Scaler(rule, fp16=True)
+        self.scaler = Scaler(rule, fp16=True)
 
     def loss_scale(self) -> float:
-        return float(self._scaler.scale)
+        return float(self.scaler.scale)
 
     @property
     def _loss_scale(self) -> float:
@@ -30,14 +28,11 @@ class LossScaler:
 
     @_loss_scale.setter
     def _loss_scale(self, value: float) -> None:
-        self._scaler.scale = self._scaler.scale.new_tensor(positive("loss_scale", value))
+        self.scaler.scale = self.scaler.scale.new_tensor(positive("loss_scale", value))
 
     @property
     def _unskipped(self) -> int:
-        return int(self._scaler.streak)
-
-    def follow(self, reason: Tensor) -> None:
-        self._scaler.follow(reason)
+        return int(self.scaler.streak)
 
     def onward(self) -> float | DynamicLossScale:
         """The rule, starting from the scale as it is now."""
@@ -52,7 +47,7 @@ class LossScaler:
     def load(self, saved: Mapping[str, Any]) -> None:
         """A static scale is an argument, and stays."""
         scale, streak = saved["loss_scale"], saved["unskipped"]
-        self._scaler.load({"scale": scale, "dynamic": True, "streak": streak, "overflows": 0})
+        self.scaler.load({"scale": scale, "dynamic": True, "streak": streak, "overflows": 0})
 
 
 @dataclass

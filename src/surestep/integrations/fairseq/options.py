@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from surestep.errors import log_once
+from surestep.host_api import log_once
 
 _DEFAULTS = {  # those of fairseq's command line
     "adam_betas": "(0.9, 0.999)",
