@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from surestep.errors import listing
+from surestep.errors import listing, printable
 
 _CAUSES = {
     "gradient": "a gradient was not finite",
@@ -109,7 +109,7 @@ class Report(Outcome):
             return f"update {self.updates + 1} skipped: {why}  loss {self.loss:.4g}{scale}"
         low, high = min(self.lr), max(self.lr)
         rates = f"{high:.3g}" + ("" if low == high else f" (lowest group {low:.3g})")
-        means = "".join(f"  {name} {mean:.4g}" for name, mean in self.metrics.items())
+        means = "".join(f"  {printable(name)} {mean:.4g}" for name, mean in self.metrics.items())
         return (
             f"update {self.updates}  loss {self.loss:.4g}{means}  grad norm {self.grad_norm:.3g}  "
             f"lr {rates}{scale}"
@@ -117,12 +117,13 @@ class Report(Outcome):
 
     def as_dict(self) -> dict[str, Any]:
         """The fields as strict JSON: None stands for a number that is not finite."""
-        return {name: _strict(value) for name, value in self.__getstate__().items()}
+        return {name: strict(value) for name, value in self.__getstate__().items()}
 
 
-def _strict(value: Any) -> Any:
+def strict(value: Any) -> Any:
+    """`value` with None for each number that is not finite."""
     if isinstance(value, dict):
-        return {name: _strict(each) for name, each in value.items()}
+        return {name: strict(each) for name, each in value.items()}
     if isinstance(value, list):
-        return list(map(_strict, value))
+        return list(map(strict, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from typer.testing import CliRunner
 from surestep.cli import app
 from surestep.cli.demo import hardware, text
 from surestep.cli.demo.curve import Curve
-from surestep.cli.demo.data import CONTEXT, NEWLINE, PADDING, Batch, Corpus
+from surestep.cli.demo.data import CONTEXT, NEWLINE, PADDING, Batch, Corpus, hold_out
 from surestep.cli.demo.model import ByteTransformer
 from surestep.cli.demo.screen import Screen
 from surestep.cli.demo.text import read_text
@@ -113,6 +114,19 @@ def test_a_long_line_is_wrapped_without_losing_or_splitting_a_character(words):
     assert "".join(piece.decode() for piece in pieces).replace(" ", "") == "".join(words)
 
 
+def test_held_out_lines_are_never_trained_on_even_if_they_repeat():
+    lines = list(map(str, range(1000))) * 2
+    trained, held = hold_out(lines)
+    assert sorted(trained + held) == sorted(lines) and not {*trained} & {*held}
+    assert 20 < len(held) < 80
+    assert hold_out(held[:1] * 200) == (held[:1] * 200, [])
+
+
+def test_the_version_is_the_installed_one():
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.stdout) == (0, f"surestep {version('surestep')}\n")
+
+
 def test_a_row_predicts_its_line_and_the_newline():
     inputs, targets, tokens = Corpus(["hi"], batch_size=1).batch(0)
     assert inputs[0, :3].tolist() == [NEWLINE, 104, 105]
@@ -169,8 +183,17 @@ def test_json_is_only_reports_and_a_slow_precision_warns_beside_it(monkeypatch):
 def test_a_recorded_run_holds_the_reports_that_were_printed(tmp_path):
     printed = demo("--json", "--record", tmp_path / "run.jsonl").stdout.splitlines()
     lines = list(map(json.loads, (tmp_path / "run.jsonl").read_text().splitlines()))
-    assert [line["kind"] for line in lines[1:]] == ["update", "parameters", "sample", "update"]
-    assert [lines[1], lines[4]] == [json.loads(each) | {"kind": "update", "clip_norm": 1} for each in printed]
+    assert [line["kind"] for line in lines[1:]] == [
+        "update",
+        "parameters",
+        "sample",
+        "values",
+        "update",
+        "values",
+    ]
+    assert [line["updates"] for line in (lines[4], lines[6])] == [1, 2]
+    assert lines[6]["values"]["val_loss"] < lines[4]["values"]["val_loss"] < math.log(256) + 0.5
+    assert [lines[1], lines[5]] == [json.loads(each) | {"kind": "update", "clip_norm": 1} for each in printed]
 
 
 def test_a_record_that_is_another_file_or_cannot_be_made_is_refused_in_one_line(tmp_path):
@@ -215,4 +238,5 @@ def test_the_command_learns_the_manual_beyond_the_frequencies_of_its_bytes():
     assert done.returncode == 0, done.stderr
     data = "\n".join(text.python_manual().lines).encode()
     entropy = torch.distributions.Categorical(torch.tensor(list(data)).bincount().float()).entropy()
-    assert float(re.search(rb"Training loss \S+ to (\S+)", done.stdout)[1]) < entropy - 0.5
+    assert float(re.search(rb"Training loss \S+ to (\S+),", done.stdout)[1]) < entropy - 0.5
+    assert float(re.search(rb"held-out (\S+)", done.stdout)[1]) < entropy - 0.3

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from typer.testing import CliRunner
 
 from surestep.cli import app
 from surestep.recording import history, thinning
+from surestep.recording.panels import Run, panels
 from surestep.recording.remarks import remarks
 
 FIXTURE = Path(__file__).parents[1] / "data" / "recording-1.jsonl"
@@ -48,8 +50,20 @@ def samples(*columns, names=("a", "b"), fp16=False):
     return lines
 
 
-def written(folder, lines):
-    path = folder / "run.jsonl"
+def logged(number, **values):
+    return {"kind": "values", "updates": number, "values": values}
+
+
+def drawn(*histories):
+    """The figure of each panel that is not constant, by title."""
+    charts = pytest.importorskip("surestep.recording.charts")
+    runs = [Run(f"run {at}", each) for at, each in enumerate(histories)]
+    return {panel.title: charts.line_chart(panel, runs) for panel in panels(runs) if not panel.constant}
+
+
+def written(folder, lines, name="run.jsonl"):
+    path = folder / name
+    path.parent.mkdir(exist_ok=True)
     path.write_text("".join(f"{json.dumps(line)}\n" for line in [HEADER, *lines]))
     return path
 
@@ -116,6 +130,13 @@ PLANTED = {
         update(61, grad_norm=20),
         *updates(62, 200),
     ],
+    "around it. The largest gradients are in a (19), b (6). Look for bad data in that update's batches. "
+    "It was clipped": [*updates(1, 60), update(61, grad_norm=20, largest={"a": 19, "b": 6, "c": 0.1})],
+    "The largest gradients are in b (20). Look for bad data in that update's batches. Limit it": [
+        *samples(*[{}] * 20),
+        update(21, grad_norm=20, clip_norm=None),
+        sample(21, grad_norm=[0.5, 20]),
+    ],
     "note: 1 line of an unknown kind. Left out, from line 3 on.": [update(1), {"kind": "x"}, update(2)],
     "note: 1 window replayed": [update(1, replays=3), update(2)],
     "warning: 1 skip: a gradient was not finite. At update 201.": [
@@ -164,7 +185,7 @@ SAVED_AS = {
 
 @pytest.mark.parametrize("way", SAVED_AS)
 def test_a_recording_reads_the_same_however_it_was_saved(tmp_path, way):
-    path = written(tmp_path, samples({}, DEAD, names=["é", "語"]))
+    path = written(tmp_path, [*samples({}, DEAD, names=["é", "語"]), logged(2, é=1)])
     expected = history.read(path)
     path.write_bytes(SAVED_AS[way](path.read_text()))
     np.testing.assert_equal(history.read(path), expected)
@@ -206,7 +227,7 @@ def test_a_long_run_keeps_its_one_spike_dip_skip_and_hot_cell(tmp_path):
     read = history.read(written(tmp_path, lines))
 
     def points(title, name):
-        (trace,) = charts.curves(read)[title].select_traces({"name": name})
+        (trace,) = drawn(read)[title].select_traces({"name": name})
         assert len(trace.x) < 2100
         return set(zip(trace.x, trace.hovertext or trace.y, strict=True))
 
@@ -214,7 +235,7 @@ def test_a_long_run_keeps_its_one_spike_dip_skip_and_hot_cell(tmp_path):
     assert (77, 2) in points("Gradient norm", "norm")
     assert (7001, 0.5) in points("Loss scale", "scale")
     assert points("Loss", "skipped") == {(7001, "update 7,001: 1 skip<br>a gradient was not finite<br>a")}
-    cells = charts.heat_map(read).data[0]
+    cells = charts.heat_map(read, (1, 20_000)).data[0]
     ((row, column),) = np.argwhere(cells.customdata == 1000)
     assert cells.z.size <= charts.CELLS
     assert (cells.y[row], cells.z[row, column]) == ("p448 and 1 more", 3)
@@ -224,11 +245,78 @@ def test_a_long_run_keeps_its_one_spike_dip_skip_and_hot_cell(tmp_path):
 def test_crowded_skips_share_marks_that_count_them_all(tmp_path):
     charts = pytest.importorskip("surestep.recording.charts")
     lines = [line for number in range(1, 1001) for line in (*overflows(number, 1, 1), update(number))]
-    (marks,) = charts.curves(history.read(written(tmp_path, lines)))["Loss"].select_traces(
-        {"name": "skipped"}
-    )
+    (marks,) = drawn(history.read(written(tmp_path, lines)))["Loss"].select_traces({"name": "skipped"})
     assert len(marks.x) <= charts.MARKS
     assert sum(int(text.split(": ")[1].split()[0]) for text in marks.hovertext) == 2000
+
+
+@given(st.lists(st.floats(-9, 9) | st.just(1e300), min_size=1, max_size=40), st.integers(1, 12))
+def test_a_trailing_mean_is_of_the_latest_values_even_after_a_vast_one(values, length):
+    expected = [np.mean(values[max(at + 1 - length, 0) : at + 1]) for at in range(len(values))]
+    assert thinning.trailing_means(np.array(values), length) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("length", [600, 6000])
+def test_the_mean_line_does_not_rise_before_a_spike(tmp_path, length):
+    lines = [update(number, loss=100 if number == 310 else 1) for number in range(1, length + 1)]
+    (mean,) = drawn(history.read(written(tmp_path, lines)))["Loss"].select_traces({"name": "mean"})
+    first = np.flatnonzero(mean.y > 1.001)[0]
+    assert mean.x[first] == 310
+    assert mean.line.shape == "hv" or mean.x[first - 1] == 309
+
+
+def test_metrics_and_values_go_back_with_the_run(tmp_path):
+    lines = [logged(0, v=9), *(update(n, metrics={"a": n, "b": None}) for n in (1, 2)), logged(2, v=8, w=1)]
+    lines += [
+        update(3, metrics={"a": 3, "gone": 1}, largest={"w": 1}),
+        logged(3, v=7, gone=1),
+        logged(2, v=6),
+    ]
+    lines += [update(3, "loss", metrics={"a": 99}), update(3, metrics={"a": 4})]
+    read = history.read(written(tmp_path, lines))
+    np.testing.assert_equal(read.metrics, {"a": ([1, 2, 3], [1, 2, 4]), "b": ([1, 2], [np.nan] * 2)})
+    np.testing.assert_equal(read.values, {"v": ([0, 2], [9, 6]), "w": ([2], [1])})
+    assert read.largest == {}
+
+
+def test_validation_is_drawn_with_what_it_validates_and_a_constant_is_told_in_words(plotly, tmp_path):
+    lines = [logged(0, val_loss=3, bleu=1, **{"eval/acc": 0})]
+    lines += [update(n, metrics={"acc": n, "Loss": n, "tokens": 64}, lr=[0.1, 0.01]) for n in (1, 2)]
+    path = written(tmp_path, [*lines, logged(2, val_loss=2, bleu=5)])
+    found = [(p.title, [c.name for c in p.curves]) for p in panels([Run("", history.read(path))])]
+    assert found[0] == ("Loss", ["loss", "val_loss"])
+    assert found[2:6] == [
+        ("acc", ["acc", "eval/acc"]),
+        *((name, [name]) for name in ("Loss", "tokens", "bleu")),
+    ]
+    assert report(path).exit_code == 0
+    page = (tmp_path / "run.html").read_text("utf-8")
+    assert re.findall("<h2>(.*?)</h2>", page) == ["Loss", "Gradient norm", "acc", "Loss", "bleu"]
+    assert "not drawn: tokens 64, loss scale 1, learning rate 0.1 (lowest group 0.01)." in page
+
+
+def test_metrics_beyond_the_most_are_named(plotly, tmp_path, monkeypatch):
+    monkeypatch.setattr("surestep.recording.page.METRICS", 1)
+    report(written(tmp_path, [update(n, metrics={"a": n, "b": n}) for n in (1, 2)]))
+    page = (tmp_path / "run.html").read_text("utf-8")
+    assert "<h2>a</h2>" in page and "<h2>b</h2>" not in page and "and not b." in page
+
+
+def test_runs_are_compared_in_shared_charts_under_names_that_differ(plotly, tmp_path):
+    first = written(tmp_path, updates(1, 20, grad_norm=7), "a/run.jsonl")
+    second = written(tmp_path, [update(n, loss=n, lr=[0.2], metrics={"m": n}) for n in (1, 2)], "b/run.jsonl")
+    result = report(first, second, first)
+    assert result.stdout.startswith("warning: a/run.jsonl: The gradient is always clipped")
+    assert "0.1 in a/run.jsonl but 0.2 in b/run.jsonl" in (first.parent / "comparison.html").read_text(
+        "utf-8"
+    )
+    figures = drawn(history.read(first), history.read(second))
+    one, two = figures["Loss"].data
+    assert (one.name, len(one.y), two.name, two.y.tolist()) == ("run 0", 20, "run 1", [1, 2])
+    assert one.line.color != two.line.color == figures["m"].data[0].line.color
+    assert "the recording itself" in refusal(report(first, second, "-o", second))
+    assert "missing.jsonl: No such file" in refusal(report(first, tmp_path / "missing.jsonl"))
+    assert "at most 8" in refusal(report(*range(9)))
 
 
 @pytest.fixture
@@ -239,6 +327,7 @@ def plotly():
 ODD_RUNS = {
     "one update": updates(1, 1),
     "only skips": [update(1, "loss", loss=None, grad_norm=None)] * 2,
+    "no finite metric": [update(1, metrics={"a": None}), logged(1, val_loss=None, b=None)],
     "no rate": updates(1, 2, lr=[None]),
     "zeros": [*samples({"grad_norm": [0, 0], "weight_norm": [None, 0]}), update(2, loss=0, grad_norm=0)],
     "vast": [*samples({"grad_norm": [1e300, 1e-300]}), update(2, loss=-1e300, grad_norm=1e300)],
@@ -248,6 +337,7 @@ ODD_RUNS = {
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("name", ODD_RUNS)
 def test_an_odd_run_still_gets_its_page(plotly, tmp_path, name):
+    assert report(written(tmp_path, ODD_RUNS[name]), FIXTURE).exit_code == 0
     result = report(written(tmp_path, ODD_RUNS[name]))
     assert result.exit_code == 0, result.exception
     assert 'id="gradient-norm"' in (tmp_path / "run.html").read_text("utf-8")
@@ -274,13 +364,14 @@ def test_a_name_cannot_steer_the_terminal_or_exceed_its_encoding(plotly, tmp_pat
         (codecs.encode(b"{}" * 99, "zlib"), "is not made by surestep.Recorder"),
         (json.dumps(HEADER).encode(), "without an update"),
         (f"{json.dumps(HEADER)}\n???\n".encode(), "damaged from line 2"),
+        (f'{json.dumps(HEADER)}\n{{"kind": "Update"}}\n'.encode(), "damaged from line 2"),
         (json.dumps(HEADER | {"format": 2}).encode(), "upgrade surestep"),
         (
             "\n".join(map(json.dumps, [HEADER, update(1), HEADER | {"format": 2}])).encode(),
             "upgrade surestep",
         ),
     ],
-    ids=["empty", "csv", "reports", "compressed", "just begun", "damaged", "newer", "newer later"],
+    ids=["empty", "csv", "reports", "compressed", "just begun", "damaged", "edited", "newer", "newer later"],
 )
 def test_a_file_that_cannot_be_shown_is_refused_in_one_line(plotly, tmp_path, content, why):
     (tmp_path / "run.jsonl").write_bytes(content)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from surestep import Recorder
+from surestep import DynamicLossScale, Recorder
 from surestep.cli import app
 from tests.support.steppers import INF, Point, descend
 
@@ -34,12 +34,15 @@ def page(tmp_path_factory):
     pytest.importorskip("plotly")
     path = tmp_path_factory.mktemp("page") / "<i>run.jsonl"
     model = Point(w=1, **dict.fromkeys(NAMES, 1))
-    stepper = descend(model, clip_norm=1.0)
-    with Recorder(stepper, path, every=2):
+    stepper = descend(model, clip_norm=1.0, loss_scale=DynamicLossScale(4))
+    with Recorder(stepper, path, every=2) as recorder:
         for number in range(1, 21):
             if number == 11:
                 stepper.step(model(1, **dict.fromkeys(NAMES, INF)))
+            stepper.log(**{NAMES[3]: number, NAMES[2]: 7})
             stepper.step(model(2, loss=1 / number, **dict.fromkeys(NAMES, float(number < 11))))
+            if number % 10 == 0:
+                recorder.log(val_loss=2 / number)
     assert CliRunner().invoke(app, ["report", str(path)]).exit_code == 0
     return path.with_suffix(".html")
 
@@ -87,9 +90,10 @@ def until(browser, condition):
 
 
 def test_the_findings_stand_above_five_drawn_charts(browser):
-    assert texts(browser, "h2") == ["Loss", "Gradient norm", "Loss scale", "Learning rate", "Layers"]
+    assert texts(browser, "h2") == ["Loss", "Gradient norm", NAMES[3], "Loss scale", "Layers"]
+    assert texts(browser, "#loss .legendtext") == ["loss", "val_loss", "skipped"]
     assert texts(browser, "#gradient-norm .legendtext") == ["norm", "clip_norm", "skipped"]
-    for chart in "loss", "gradient-norm", "loss-scale", "learning-rate":
+    for chart in "loss", "gradient-norm", "metric-2", "loss-scale":
         assert find(browser, f"#{chart} .js-line").rect["width"] > 300
     assert find(browser, "#layers .hm image").rect["width"] > 600
     assert "The gradient is always clipped" in texts(browser, "#findings strong")
@@ -102,11 +106,21 @@ def test_odd_names_stay_text_everywhere(browser):
     assert texts(browser, "#layers .ytick text") == texts(browser, "td:first-child") == ["w", *NAMES]
     assert ", ".join(NAMES) in find(browser, "#findings").text
     assert texts(browser, "h1") == ["surestep report<i>run.jsonl"]
+    assert texts(browser, "#left-out") == [f"Constant, so not drawn: {NAMES[2]} 7, learning rate 1."]
+    browser.execute_script(
+        "Plotly.Fx.hover(document.querySelector('#metric-2 .chart'), [{curveNumber: 0, pointNumber: 4}])"
+    )
+    assert until(browser, lambda: texts(browser, "#metric-2 .hovertext .line")) == [
+        "update 5",
+        f"{NAMES[3]} 5",
+    ]
     assert texts(browser, "img, b, i") == []
 
 
 def test_pointing_at_a_skip_names_its_culprits(browser):
-    mouse(browser).move_to_element(find(browser, "#loss .point")).perform()
+    mouse(browser).move_to_element(
+        find(browser, "#loss .subplot.xy2 .point, #loss .overplot .xy2 .point")
+    ).perform()
     shown = until(browser, lambda: texts(browser, "#loss .hovertext .line"))
     assert shown == ["update 11: 1 skip", "a gradient was not finite", *NAMES]
 
@@ -129,7 +143,7 @@ def test_zooming_one_chart_zooms_all_and_a_double_click_goes_back(browser):
     assert ranges() == whole
     mouse(browser).click_and_hold(find(browser, "#loss .nsewdrag")).move_by_offset(100, 0).release().perform()
     until(browser, lambda: len(ranges()) == 1 and ranges() != whole)
-    mouse(browser).double_click(find(browser, "#learning-rate .nsewdrag")).perform()
+    mouse(browser).double_click(find(browser, "#loss-scale .nsewdrag")).perform()
     until(browser, lambda: ranges() == whole)
 
 

@@ -43,6 +43,19 @@ def test_the_first_rank_alone_writes_the_figures_of_the_whole_model(tmp_path, en
     record_and_compare(tmp_path, engine, norm_type=norm_type)
 
 
+@on(2)
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_the_first_rank_alone_feeds_its_sinks_and_needs_a_path(tmp_path, engine):
+    model, seen = wrap(mlp(), engine), []
+    stepper = descend(model)
+    sinks = mine([lambda values, step: seen.append(values["a"])], [None])
+    with Recorder(stepper, mine(tmp_path / "run.jsonl", None), sinks=sinks) as recorder:
+        stepper.log(a=mine(1, 3))
+        stepper.step(mse(model, (torch.ones(1, 4), torch.ones(1, 2))))
+        recorder.log(a=mine(5, 6))
+    assert seen == mine([2, 5], [])
+
+
 @on(4)
 def test_replicas_of_a_shard_count_once(tmp_path):
     record_and_compare(tmp_path, "hsdp")

@@ -73,6 +73,7 @@ def test_a_value_is_copied_as_it_is_logged_and_the_last_of_a_name_stands(backend
     assert "loss 1  a 4  counter 2" in str(report)
     assert pickle.loads(pickle.dumps(report)).metrics == report.metrics
     assert step(stepper, model).metrics == {}
+    assert "  ?[2J? 1  " in str(step(stepper, model, **{"\x1b[2J\n": 1}))
 
 
 @pytest.mark.parametrize(

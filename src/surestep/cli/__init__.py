@@ -1,5 +1,8 @@
 """The `surestep` command."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from surestep.cli import demo
@@ -10,8 +13,18 @@ from surestep.cli.report import report
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"surestep {version('surestep')}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
     """Everything between the loss and the new weights in PyTorch training."""
 
 

@@ -13,13 +13,18 @@ from plotly import graph_objects as go
 from surestep.errors import listing
 from surestep.recording import thinning
 from surestep.recording.history import Floats, History, Skip
+from surestep.recording.panels import LOSS, NORM, RATE, SCALE, Curve, Panel, Run
 from surestep.recording.remarks import some, why
 
 BUCKETS = 1000  # a curve is cut into this many buckets, each drawn by its minimum and maximum
 MARKS = 300  # the most skip markers in a chart
+POINTS = 100  # the most recorded values that get a marker each
 ROWS, CELLS, COLUMNS = 400, 50_000, 500  # of the heat map
 
-BLUE, PALE, RED, AMBER, GREY, GRID = "#2563eb", "#a9c3f7", "#dc2626", "#d97706", "#566173", "#edf0f4"
+FAINT = 0.35  # the opacity of a line in the background
+BLUE, RED, AMBER, GREEN, GREY, GRID = "#2563eb", "#dc2626", "#d97706", "#059669", "#566173", "#edf0f4"
+# One for each run of a comparison.
+COLOURS = BLUE, "#ea580c", GREEN, "#9333ea", "#db2777", "#0891b2", "#a16207", "#334155"
 
 TITLES = {
     "grad_norm": "gradient norm",
@@ -30,27 +35,42 @@ TITLES = {
 }
 
 
-def curves(history: History) -> dict[str, go.Figure]:
-    """The line charts, by title. The loss and the gradient norm are those of applied updates only."""
-    windows = history.windows
-    x, applied, skips = windows.number, windows.applied > 0, _skip_marks(history.skips)
-    loss, norm = np.where(applied, windows.loss, np.nan), np.where(applied, windows.grad_norm, np.nan)
-
-    losses = _smoothed_line("loss", x, loss)
-    norms = [*_smoothed_line("norm", x, norm), _line("clip_norm", x, windows.clip_norm, AMBER, dash="dash")]
-    rates = [_line("rate", x, windows.highest_lr, BLUE)]
-    if (windows.lowest_lr < windows.highest_lr).any():
-        rates = [_line("highest", x, windows.highest_lr, BLUE), _line("lowest", x, windows.lowest_lr, PALE)]
-    scales = [_line("scale", x, windows.loss_scale, BLUE, shape="hv")]
-    return {
-        "Loss": _figure(history, [*losses, *skips], _axis(loss, logarithmic=_span(loss) > 100)),
-        "Gradient norm": _figure(history, [*norms, *skips], _axis(norm, logarithmic=True)),
-        "Loss scale": _figure(history, [*scales, *skips], _powers_of_two(windows.loss_scale)),
-        "Learning rate": _figure(history, rates, {"rangemode": "tozero", "tickformat": ".3~g"}),
-    }
+Extent = tuple[float, float]  # the first and the last update of every chart on a page
 
 
-def heat_map(history: History) -> go.Figure:
+def extent_of(runs: Sequence[Run]) -> Extent:
+    columns = [history.windows.number for _, history in runs]
+    columns += [series.number for _, history in runs for series in history.values.values()]
+    return min(column[0] for column in columns), max(column[-1] for column in columns)
+
+
+def line_chart(panel: Panel, runs: Sequence[Run]) -> go.Figure:
+    """A single run has a colour for each curve. In a comparison each run has one, and one legend entry."""
+    traces = []
+    for run, (name, history) in enumerate(runs):
+        colour = COLOURS[run] if len(runs) > 1 else None
+        own = [trace for curve in panel.curves if curve.run == run for trace in _traces(curve, colour)]
+        if not panel.logged and panel.title != RATE:
+            own += _skip_marks(history.skips, colour or RED)
+        if colour and own:
+            for trace in own:
+                trace.update(legendgroup=str(run), showlegend=False)
+            entry = next(trace for trace in own if trace.opacity is None)
+            entry.update(name=_text(shortened(name, 24)), showlegend=True)
+        traces += own
+    return _figure(extent_of(runs), traces, _y_axis(panel))
+
+
+def _y_axis(panel: Panel) -> dict[str, Any]:
+    values = np.concatenate([curve.y for curve in panel.curves if curve.style != "limit"])
+    if panel.logged or panel.title == LOSS:
+        return _axis(values, logarithmic=_span(values) > (100 if panel.logged else 10))
+    if panel.title == NORM:
+        return _axis(values, logarithmic=True)
+    return _powers_of_two(values) if panel.title == SCALE else {"rangemode": "tozero", "tickformat": ".3~g"}
+
+
+def heat_map(history: History, extent: Extent) -> go.Figure:
     """Parameter × time, with a button for each statistic. A cell shows the largest value that it covers."""
     rows = thinning.starts(len(history.names), ROWS)
     columns = thinning.starts(len(history.sampled), min(CELLS // len(rows), COLUMNS))
@@ -68,7 +88,7 @@ def heat_map(history: History) -> go.Figure:
     ]
     ticks = thinning.starts(len(rows), 60)
     figure = _figure(
-        history,
+        extent,
         maps,
         {
             "type": "category",
@@ -118,13 +138,29 @@ def _cells(statistic: str, values: Any) -> go.Heatmap:
     )
 
 
-def _smoothed_line(name: str, x: Floats, y: Floats) -> list[go.Scatter]:
-    """Draw a line. One with many points is drawn pale, behind its smoothed mean."""
+def _traces(curve: Curve, colour: str | None) -> list[go.Scatter]:
+    name, x, y = _text(shortened(curve.name, 30)), curve.x, curve.y
+    if curve.style == "noisy":
+        return _smoothed_line(name, x, y, colour or BLUE)
+    if curve.style == "points":
+        mode = "lines+markers" if len(curve.known) <= POINTS else "lines"
+        return [_line(name, x, y, colour or GREEN, dash="dot").update(mode=mode, cliponaxis=False)]
+    if curve.style == "limit":
+        return [_line(name, x, y, colour or AMBER, dash="dash")]
+    if curve.style == "minor":
+        return [_line(name, x, y, colour or BLUE).update(opacity=FAINT)]
+    return [_line(name, x, y, colour or BLUE, shape="hv" if curve.style == "steps" else "linear")]
+
+
+def _smoothed_line(name: str, x: Floats, y: Floats, colour: str) -> list[go.Scatter]:
+    """Draw a line. One with many points is drawn pale, behind the mean of its latest values."""
     known = ~np.isnan(y)
-    if (runs := min(int(known.sum()) // 10, 200)) < 20:
-        return [_line(name, x, y, BLUE)]
-    mean = _line("mean", thinning.means(x[known], runs).round(), thinning.means(y[known], runs), BLUE)
-    return [_line(name, x, y, PALE, width=1), mean]
+    if (count := int(known.sum())) < 200:
+        return [_line(name, x, y, colour)]
+    means = thinning.trailing_means(y[known], max(10, count // 200))
+    # Between the points that thinning keeps, a slope would start to rise before a spike does.
+    mean = _line("mean", x[known], means, colour, shape="hv" if count > 2 * BUCKETS else "linear")
+    return [_line(name, x, y, colour, width=1).update(opacity=FAINT), mean]
 
 
 def _line(name: str, x: Floats, y: Floats, colour: str, width: float = 1.75, **style: str) -> go.Scatter:
@@ -135,11 +171,12 @@ def _line(name: str, x: Floats, y: Floats, colour: str, width: float = 1.75, **s
         y=y[kept],
         mode="lines+markers" if len(kept) < 3 else "lines",
         line={"color": colour, "width": width, "simplify": False, **style},
-        hovertemplate=f"update %{{x:,}}<br>{name} %{{y:,.5~g}}<extra></extra>",
+        meta=[name],  # in the template itself, a name could pass for a field
+        hovertemplate="update %{x:,}<br>%{meta[0]} %{y:,.5~g}<extra></extra>",
     )
 
 
-def _skip_marks(skips: Sequence[Skip]) -> list[go.Scatter]:
+def _skip_marks(skips: Sequence[Skip], colour: str) -> list[go.Scatter]:
     """Mark skips in a strip above a chart. Close skips share one mark, which counts them."""
     if not skips:
         return []
@@ -153,7 +190,7 @@ def _skip_marks(skips: Sequence[Skip]) -> list[go.Scatter]:
         y=[0] * len(near),
         yaxis="y2",
         mode="markers",
-        marker={"color": RED, "symbol": "triangle-down", "size": 9},
+        marker={"color": colour, "symbol": "triangle-down", "size": 9},
         hovertext=list(map(_hover_text, near.values())),
         hoverinfo="text",
         cliponaxis=False,
@@ -193,8 +230,8 @@ def _powers_of_two(scales: Floats) -> dict[str, Any]:
     }
 
 
-def _figure(history: History, traces: Sequence[Any], yaxis: dict[str, Any]) -> go.Figure:
-    first, last = history.windows.number[[0, -1]]
+def _figure(extent: Extent, traces: Sequence[Any], yaxis: dict[str, Any]) -> go.Figure:
+    first, last = extent
     axis = {"gridcolor": GRID, "zeroline": False, "automargin": True, "ticklabelstandoff": 4}
     layout = {
         "template": "none",

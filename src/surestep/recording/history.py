@@ -6,6 +6,7 @@ import codecs
 import math
 from array import array
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, TextIO
@@ -13,7 +14,7 @@ from typing import Annotated, Literal, NamedTuple, TextIO
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter, ValidationError
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 from surestep.recording.logfile import FIRST_LINE, KIND, NewerFormat, check_header
 
@@ -39,6 +40,14 @@ class _Update(TypedDict):
     loss_scale: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     lr: list[float | None]
     replays: _Count
+    metrics: NotRequired[dict[str, float | None]]
+    largest: NotRequired[dict[str, float | None]]
+
+
+class _Values(TypedDict):
+    kind: Literal["values"]
+    updates: _Count
+    values: dict[str, float | None]
 
 
 class _Parameters(TypedDict):
@@ -57,7 +66,7 @@ class _Sample(TypedDict):
     huge: list[float | None]
 
 
-_Line = _Header | _Update | _Parameters | _Sample
+_Line = _Header | _Update | _Values | _Parameters | _Sample
 _parse = TypeAdapter(Annotated[_Line, Field(discriminator="kind")]).validator.validate_json
 
 
@@ -73,6 +82,13 @@ class Windows(NamedTuple):
     lowest_lr: Floats
     highest_lr: Floats
     replays: Floats
+
+
+class Series(NamedTuple):
+    """One logged name. NaN stands for what is not finite."""
+
+    number: Floats  # of the update
+    value: Floats
 
 
 class Skip(NamedTuple):
@@ -99,6 +115,9 @@ class History(NamedTuple):
     statistics: dict[str, NDArray[np.float32]]  # parameter × sample; NaN where it was frozen or not finite
     fp16: bool
     flaws: Flaws
+    metrics: dict[str, Series]  # of the applied updates
+    values: dict[str, Series]  # from `Recorder.log`
+    largest: dict[int, dict[str, float | None]]  # where the gradient norm jumped: the parameters' norms
 
 
 def read(path: Path) -> History:
@@ -136,6 +155,9 @@ class _Reader:
         self._culprits: dict[tuple[str, ...], tuple[str, ...]] = {}  # each list is kept once
         self._names: list[str] = []
         self._samples: list[tuple[int, list[str], NDArray[np.float32]]] = []
+        self._metrics: dict[str, tuple[array[int], array[float]]] = {}
+        self._values: dict[str, dict[int, float | None]] = {}
+        self._largest: list[tuple[int, dict[str, float | None]]] = []
         self._fp16 = False
         self._flaws = Flaws()
 
@@ -154,6 +176,9 @@ class _Reader:
             return
         if line["kind"] == "update":
             self._update(line)
+        elif line["kind"] == "values":
+            for name, value in line["values"].items():
+                self._values.setdefault(name, {})[line["updates"]] = value
         elif line["kind"] == "parameters":
             self._names, self._fp16 = line["names"], line["fp16"]
         elif line["kind"] == KIND:
@@ -175,6 +200,8 @@ class _Reader:
         if reason is not None:
             culprits = tuple(line["culprits"])
             self._skips.append(Skip(number, reason, self._culprits.setdefault(culprits, culprits)))
+        else:
+            self._applied(line)
         loss, norm, clip = line["loss"], line["grad_norm"], line["clip_norm"]
         rates = [rate for rate in line["lr"] if rate is not None] or [math.nan]
         self._windows.extend(
@@ -191,18 +218,33 @@ class _Reader:
             )
         )
 
+    def _applied(self, line: _Update) -> None:
+        for name, mean in line.get("metrics", {}).items():
+            if name not in self._metrics:
+                self._metrics[name] = array("q"), array("d")
+            numbers, means = self._metrics[name]
+            numbers.append(line["updates"])
+            means.append(math.nan if mean is None else mean)
+        if "largest" in line:
+            self._largest.append((line["updates"], line["largest"]))
+
     def _rewind(self, number: int) -> None:
         """Drop the updates that were undone when the run went back to a checkpoint."""
         self._flaws.rewinds.append((self._reached, number - 1))
         kept = bisect_left(self._numbers, number)
         del self._numbers[kept:], self._windows[kept * len(Windows._fields) :]
-        for entries in self._skips, self._samples:
+        for entries in self._skips, self._samples, self._largest:
             while entries and entries[-1][0] >= number:
                 entries.pop()
+        for numbers, means in self._metrics.values():
+            kept = bisect_left(numbers, number)
+            del numbers[kept:], means[kept:]
+        for name, values in self._values.items():
+            self._values[name] = {at: value for at, value in values.items() if at < number}
 
     def history(self) -> History:
         if not self._numbers:
-            damaged = self._flaws.damaged
+            damaged = sorted(self._flaws.damaged + self._flaws.unknown)
             raise ValueError(f"damaged from line {damaged[0]} on" if damaged else "without an update so far")
         columns = np.frombuffer(self._windows).reshape(-1, len(Windows._fields)).T
         columns[np.isinf(columns)] = np.nan
@@ -218,4 +260,20 @@ class _Reader:
         table[np.isinf(table)] = np.nan
         statistics = dict(zip(STATISTICS, table.transpose(1, 2, 0), strict=True))
         sampled = np.array([number for number, _, _ in self._samples], np.int64)
-        return History(Windows(*columns), self._skips, names, sampled, statistics, self._fp16, self._flaws)
+        return History(
+            Windows(*columns),
+            self._skips,
+            names,
+            sampled,
+            statistics,
+            self._fp16,
+            self._flaws,
+            metrics={name: _series(*pair) for name, pair in self._metrics.items() if pair[0]},
+            values={name: _series([*each], [*each.values()]) for name, each in self._values.items() if each},
+            largest=dict(self._largest),
+        )
+
+
+def _series(numbers: Sequence[int], values: Sequence[float | None]) -> Series:
+    order, found = np.argsort(numbers, kind="stable"), np.array(values, np.float64)
+    return Series(np.array(numbers, np.float64)[order], np.where(np.isinf(found), np.nan, found)[order])

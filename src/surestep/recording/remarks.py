@@ -16,6 +16,7 @@ ENOUGH = 10  # updates, before anything is called "always" or "typical"
 CLIPPED = 0.9  # the share of updates that is "always"
 COLLAPSE = 256  # the factor by which the loss scale must fall from one that had worked
 SPIKE, BLOCK = 10, 50  # a spike is SPIKE times the median of BLOCK neighbouring updates
+PART = 0.05  # a layer with a smaller share of a spike's norm is not named
 SKIPPING = 0.01  # a larger share of overflows is more than dynamic loss scaling explains
 SAMPLES = 3  # how many of the last samples must agree
 UNDERFLOW = 0.5  # the share of a gradient's nonzero elements that is tiny
@@ -155,8 +156,27 @@ def _spikes(history: History) -> Iterator[Remark]:
             "warning",
             f"{some(count, 'spike')} in the gradient norm",
             f"The sharpest is {norms[at]:.3g} at update {numbers[at]:,.0f}, which is {heights[at]:,.0f} "
-            "times the median around it.",
+            f"times the median around it.{_largest(history, int(numbers[at]), norms[at])} "
+            f"{_spike_advice(history, int(numbers[at]))}",
         )
+
+
+def _largest(history: History, number: int, whole: float) -> str:
+    """Name the layers of a spike. In a file from release 0.1.0, only a sample of that update has them."""
+    norms = {name: norm for name, norm in history.largest.get(number, {}).items() if norm}
+    if not norms and number in history.sampled:
+        column = history.statistics["grad_norm"][:, np.searchsorted(history.sampled, number)]
+        norms = {history.names[row]: float(column[row]) for row in np.argsort(-column)[:3]}
+    named = [f"{name} ({norm:.3g})" for name, norm in norms.items() if norm >= whole * PART]
+    return f" The largest gradients are in {listing(named, 3)}." if named else ""
+
+
+def _spike_advice(history: History, number: int) -> str:
+    windows = history.windows
+    at = np.searchsorted(windows.number, number, side="right") - 1
+    clipped = windows.grad_norm[at] > windows.clip_norm[at]
+    cure = "It was clipped; if the loss stays up, lower the rate" if clipped else "Limit it with clip_norm"
+    return f"Look for bad data in that update's batches. {cure}."
 
 
 def _replays(history: History) -> Iterator[Remark]:

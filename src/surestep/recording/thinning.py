@@ -24,9 +24,17 @@ def extremes(values: NDArray[Any], runs: int) -> NDArray[np.int64]:
     return np.unique([known[0], *picks, known[-1]])
 
 
-def means(values: NDArray[Any], runs: int) -> NDArray[Any]:
-    edges = starts(len(values), runs)
-    return np.asarray(np.add.reduceat(values, edges) / np.diff([*edges, len(values)]))
+def trailing_means(values: NDArray[Any], length: int) -> NDArray[Any]:
+    """The mean of each value and those before it, `length` in all. So no mean shows what is still to come.
+
+    Each is summed from the end of one block and the start of the next. Differences of one running sum would
+    be ruined for good by a single vast value.
+    """
+    blocks = np.append(values, np.zeros(-len(values) % length)).reshape(-1, length) / length
+    sums = blocks.cumsum(axis=1)
+    sums[1:, :-1] += blocks[:-1, :0:-1].cumsum(axis=1)[:, ::-1]
+    counts = np.minimum(np.arange(1, len(values) + 1), length)
+    return np.asarray(sums.ravel()[: len(values)] * (length / counts))
 
 
 def peaks(table: NDArray[Any], rows: NDArray[np.int64], columns: NDArray[np.int64]) -> NDArray[Any]:

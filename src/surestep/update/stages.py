@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from surestep.common.transfer import fetch
@@ -58,6 +59,14 @@ class Measurement(NamedTuple):
                 bad = ~np.isfinite(norms) | (norms * growth > FP32_MAX)
             positions.update(self.places(optimizer, members)[owners[bad]].tolist())
         return sorted(positions)
+
+    def relative_norms(self) -> NDArray[np.float64]:
+        """For a decision that was read: each parameter's gradient norm, over the norm of them all."""
+        largest = self.clip.norm_type == math.inf
+        combine, powers = np.maximum if largest else np.add, np.zeros(sum(map(len, self.present)))
+        for optimizer, members, (sums, owners) in self.tables:
+            combine.at(powers, self.places(optimizer, members)[owners], fetch(sums)[:, 0])
+        return np.asarray((powers / combine.reduce(powers)) ** (1 if largest else 1 / self.clip.norm_type))
 
     def by_parameter(self) -> Tensor:
         """The partial sums, combined into one row for each parameter. It stays on their device."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,18 @@ PADDING = -100
 
 # As many whole words as fit; or else as many whole characters, since 0x80 to 0xbf continue one.
 _PIECE = re.compile(rb"[^ ].{0,%d}(?= |$)|[^ ].{0,%d}(?![\x80-\xbf])" % (CONTEXT - 2, CONTEXT - 2))
+
+
+def hold_out(lines: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The lines to train on, and one in fifty to validate with. A short text is all needed for training.
+
+    A line's content decides, so that its repeats are held out with it.
+    """
+    held = [line for line in lines if zlib.crc32(line.encode()) % 50 == 0]
+    if len(lines) < 100 or 2 * len(held) > len(lines):
+        return list(lines), []
+    unseen = set(held)
+    return [line for line in lines if line not in unseen], held
 
 
 class Batch(NamedTuple):

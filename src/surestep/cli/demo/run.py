@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,17 +15,18 @@ import surestep
 from surestep.cli.bench.contenders import RULES, ours, tuned, usual
 from surestep.cli.bench.timing import tensors, time_interleaved
 from surestep.cli.demo import launch
-from surestep.cli.demo.data import Corpus
+from surestep.cli.demo.data import Corpus, hold_out
 from surestep.cli.demo.hardware import fast_precision, find_device, slowdown
 from surestep.cli.demo.model import ByteTransformer
 from surestep.cli.demo.resuming import CannotSave, ResumableRun, Stopped
 from surestep.cli.demo.screen import Screen
 from surestep.cli.demo.text import python_manual, read_text
-from surestep.cli.demo.training import make_stepper
+from surestep.cli.demo.training import evaluate, make_stepper
 from surestep.parallel.ranks import Ranks
 from surestep.parallel.shards import is_sharded
 
 ROUNDS = 51
+HELD_OUT_LINES, VALIDATE_EVERY = 128, 50
 
 
 def run(
@@ -86,7 +88,8 @@ def _run(
             )
 
     torch.manual_seed(seed)
-    corpus = Corpus(text.lines, seed=seed, device=device, share=(ranks.rank, ranks.size))
+    lines, held_out = hold_out(text.lines)
+    corpus = Corpus(lines, seed=seed, device=device, share=(ranks.rank, ranks.size))
     model = ByteTransformer().to(device)
     wrapped, optimizer, stepped_in = launch.prepare(model, engine, precision)
     stepper = make_stepper(wrapped, optimizer, steps=steps, precision=stepped_in, accumulate=accumulate)
@@ -100,10 +103,19 @@ def _run(
     with _exit_on(ValueError, status=2):
         if changed := resumable.begin(stepper, options):
             Screen(stderr=True).complain("warning", f"{checkpoint} was saved with {changed}; going on anyway")
-        recording = _recording(stepper, record, ranks)
+        recorder = _recorder(stepper, record, ranks)
     reports = resumable.train(wrapped, stepper, corpus, steps)
+    validate = None
+    if held_out:
+        unseen = Corpus(held_out, batch_size=HELD_OUT_LINES, device=device).batch(0)
+        validate = partial(evaluate, wrapped, stepper, unseen)
+        reports = _validating(reports, validate, recorder, steps) if recorder else reports
 
-    with _exit_on((surestep.DivergenceError, CannotSave), status=1), _exit_when_stopped(), recording:
+    with (
+        _exit_on((surestep.DivergenceError, CannotSave), status=1),
+        _exit_when_stopped(),
+        recorder or nullcontext(),
+    ):
         if as_json:
             for report in reports:
                 typer.echo(json.dumps(report.as_dict()))
@@ -111,7 +123,8 @@ def _run(
         screen = Screen()
         screen.facts(
             {
-                "text": f"{text.name}, {len(corpus.lines):,} lines",
+                "text": f"{text.name}, {len(corpus.lines):,} lines"
+                + (", and more held out" if validate else ""),
                 "model": f"byte-level transformer, {sum(p.numel() for p in model.parameters()):,} parameters",
                 "window": f"{accumulate} x {corpus.batch_size} lines, weighted by their tokens",
                 "precision": precision + ("" if forced_precision else ", picked for this hardware"),
@@ -122,7 +135,7 @@ def _run(
             | ({"record": f"{record}, for `surestep report`"} if record else {})
         )
         screen.follow(reports, steps)
-        screen.losses(resumable.reports, resumable.seconds)
+        screen.losses(resumable.reports, resumable.seconds, validate() if validate else None)
 
     weights = [(p.full_tensor() if is_sharded(p) else p).detach() for p in model.parameters()]
     with stepper.forward():
@@ -131,9 +144,18 @@ def _run(
         screen.times(_time_update(weights), ROUNDS)
 
 
-def _recording(stepper: surestep.Stepper, path: Path | None, ranks: Ranks) -> AbstractContextManager[object]:
+def _validating(
+    reports: Iterator[surestep.Report], validate: Callable[[], float], recorder: surestep.Recorder, steps: int
+) -> Iterator[surestep.Report]:
+    for report in reports:
+        if report.applied and (report.updates in (1, steps) or report.updates % VALIDATE_EVERY == 0):
+            recorder.log(val_loss=validate())
+        yield report
+
+
+def _recorder(stepper: surestep.Stepper, path: Path | None, ranks: Ranks) -> surestep.Recorder | None:
     if path is None:
-        return nullcontext()
+        return None
     with ranks.together():  # only the first rank opens the file
         try:
             return surestep.Recorder(stepper, path)

@@ -60,12 +60,13 @@ class Screen:
         if not live:
             self._console.print()
 
-    def losses(self, reports: Sequence[Report], seconds: float) -> None:
+    def losses(self, reports: Sequence[Report], seconds: float, held_out: float | None) -> None:
         applied = [report for report in reports if report.applied]
         last = applied[-max(len(applied) // 20, 1) :]  # one window alone is too noisy to go by
         final = sum(report.loss * report.weight for report in last) / sum(report.weight for report in last)
         self._heading(
-            f"Training loss {applied[0].loss:.2f} to {final:.2f}",
+            f"Training loss {applied[0].loss:.2f} to {final:.2f}"
+            + ("" if held_out is None else f", held-out {held_out:.2f}"),
             f"{len(applied)} applied, {len(reports) - len(applied)} skipped, {seconds:.0f} s",
         )
         self._console.print(Curve([report.loss for report in applied]))

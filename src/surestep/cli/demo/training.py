@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 import surestep
-from surestep.cli.demo.data import Corpus
+from surestep.cli.demo.data import Batch, Corpus
 from surestep.cli.demo.model import loss_of
 
 LR, BETAS, WEIGHT_DECAY, CLIP_NORM = 6e-3, (0.9, 0.95), 0.1, 1.0
@@ -57,3 +58,10 @@ def train(
             yield report
         n += 1
         between(n)
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, stepper: surestep.Stepper, batch: Batch) -> float:
+    """The loss on held-out lines. Under `no_grad`, `forward` only sets the precision."""
+    with stepper.forward():
+        return loss_of(model, batch).item()
