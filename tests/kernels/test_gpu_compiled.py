@@ -14,11 +14,12 @@ from surestep.errors import log_once
 from surestep.kernels import choice
 from surestep.kernels.records import Clip
 from surestep.optim.adapters import adapt
+from surestep.optim.averaging import Average, Averaging
 from surestep.optim.sums import Sums
 from surestep.update import stages
 from tests.kernels.toy_rules import OPERATIONS, FourMoments, NoMoment, OneMoment, rule_of
 from tests.support import fake_gpu
-from tests.support.layouts import LEAN, options
+from tests.support.layouts import LAYOUTS, LEAN, options
 from tests.support.optimizers import ADAM, OPTIMIZERS, SGD
 from tests.support.tensors import DTYPES, parameter
 
@@ -49,6 +50,11 @@ def launches():
         for kind, layout in product([kind for kind in OPTIMIZERS if kind is not ADAM], LEAN):
             sources = [adapt(kind.make([param], **options(layout))).gather({})]
             stages.apply(sources, number.repeat(4), deferred=True)
+        for layout in LAYOUTS:  # the average as a stream of the update, then in a pass of its own
+            adapter, averages = adapt(surestep.AdamW([param], **options(layout))), [Average(torch.ones(3))]
+            sources = [adapter.gather({})._replace(averaging=Averaging([param], averages, 0.5))]
+            stages.apply(sources, number.repeat(4), deferred=True)
+            Averaging([param], averages, 0.5).finish(adapter.stored, number.repeat(4))
         other = parameter([1.0], param.dtype, grad=[1.0])  # with and without decay: two cases in one kernel
         surestep.SGD([{"params": [param], "weight_decay": 0.1}, {"params": [other]}], momentum=0.9).step()
         for norm, (factor, veto) in product((1.0, 2.0, 3.0, torch.inf), ((1.0, 0), (number, number.long()))):
@@ -70,8 +76,10 @@ def promised(kernel, arguments):
     name, constants = kernel.program.__name__, kernel.constants
     if name == "apply":
         gradient, weight, moments = constants[:3]
-        stores = sum(map(accesses, (weight, *moments)))
+        stores = sum(map(accesses, (weight, *moments))) + 2 * (arguments[-1] is not None)
         return accesses(gradient) + stores, stores, 72 if len(moments) < 3 else 88
+    if name == "average":
+        return accesses(constants[0]) + 2, 2, 72
     if name == "measure":
         return accesses(constants[0]) * (8 if arguments[-1] is None else 2), 0, 80
     return (accesses(constants[0]) + 2, 2, 72) if name == "add" else (0, 0, 80)
@@ -80,7 +88,7 @@ def promised(kernel, arguments):
 @compiling
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("program", ["measure", "decide", "prepare", "apply", "add", "restore"])
+@pytest.mark.parametrize("program", ["measure", "decide", "prepare", "apply", "average", "add", "restore"])
 def test_every_kernel_compiles_to_wide_accesses_and_few_registers(launches, tmp_path, program, capability):
     target, cubin = triton.backends.compiler.GPUTarget("cuda", capability, 32), tmp_path / "kernel.cubin"
     own = [(kernel, arguments) for kernel, arguments in launches if kernel.program.__name__ == program]
@@ -94,7 +102,7 @@ def test_every_kernel_compiles_to_wide_accesses_and_few_registers(launches, tmp_
         wide = [len(re.findall(rf"{verb}\.global\.v4\.b32", code["ptx"])) for verb in ("ld", "st")]
         assert (wide, stack) == ([loads, stores], 0), kernel.constants
         assert registers <= most, kernel.constants
-        if program in ("apply", "add"):  # or it would not round as the interpreter does
+        if program in ("apply", "average", "add"):  # or it would not round as the interpreter does
             assert not re.search(r"fma\.|\.ftz|\.approx|div\.full", code["ptx"]), kernel.constants
 
 

@@ -26,7 +26,7 @@ class Partials(NamedTuple):
 
 
 class Backend(Protocol):
-    """The three stages of an update, and the two passes that a window needs."""
+    """The three stages of an update, the two passes that a window needs, and the weight average."""
 
     name: str
 
@@ -44,10 +44,20 @@ class Backend(Protocol):
     ) -> Tensor:
         """Combine partial sums into a `Decision`. A `veto` other than 0 is a `Reason` to skip anyway."""
 
-    def apply(self, table: Table, layout: Layout, groups: Groups, decision: Tensor) -> None:
+    def apply(
+        self, table: Table, layout: Layout, groups: Groups, decision: Tensor, ema_rate: float = 0.0
+    ) -> None:
         """Count a step and update the table, unless the decision is to skip. Tags index `groups`.
 
         An option may be a one-element tensor. Here and in `restore`, the decision may be on any device.
+        With `layout.averaged`, the same pass does what `average` does.
+        """
+
+    def average(self, table: Table, weight: str, decision: Tensor, ema_rate: float) -> None:
+        """Move averages toward their weights by `ema_rate`, unless the decision is to skip.
+
+        A row is the two tensors of a weight in the format `weight`, then its average. At rate 1, and where
+        the result is not finite, the average becomes the weight: so it keeps no NaN, and an infinity stays.
         """
 
     def add(self, table: Table, factor: float | Tensor) -> None:

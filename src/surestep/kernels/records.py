@@ -30,6 +30,7 @@ LARGEST_CODED = 0x7F70  # the top 16 bits at which an 8-bit moment saturates
 MIX = (0x85EBCA6B, 0xC2B2AE35)  # the multipliers of MurmurHash3's finalizer
 STRIDE = 0x9E3779BA  # even, and near 2**32 over the golden ratio: it spreads one hash over a block
 STOCHASTIC = frozenset({"bf16_stochastic", "int8", "uint8"})  # the formats that round with noise
+MASTERED = "fp16_master", "bf16_master"  # those whose second tensor holds the value in fp32
 
 
 class Layout(NamedTuple):
@@ -39,6 +40,7 @@ class Layout(NamedTuple):
     gradient: str
     weight: str
     moments: tuple[str, ...]
+    averaged: bool = False  # its tables end with a column of averages, which follow the new weights
 
     @property
     def stochastic(self) -> bool:

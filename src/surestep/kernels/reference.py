@@ -30,7 +30,18 @@ from surestep.kernels.batched import (
     scaled,
 )
 from surestep.kernels.formats import load, noise_for, store
-from surestep.kernels.records import GRADIENT, SEED, STEP, WEIGHT, Clip, Decision, Layout, Options, Reason
+from surestep.kernels.records import (
+    GRADIENT,
+    MASTERED,
+    SEED,
+    STEP,
+    WEIGHT,
+    Clip,
+    Decision,
+    Layout,
+    Options,
+    Reason,
+)
 from surestep.kernels.reference_rules import run_rule
 from surestep.kernels.table import Table
 from surestep.kernels.tracing.formula import Groups
@@ -38,7 +49,6 @@ from surestep.kernels.tracing.options import PlainOptions
 
 FP32_MAX = torch.finfo(torch.float32).max
 _NO_CHUNK = np.zeros((1, 2))
-_MASTERED = ("fp16_master", "bf16_master")
 
 
 def _update(
@@ -49,8 +59,8 @@ def _update(
         return [tensors[index] for index in batch]
 
     def loaded(name: str, column: int) -> Tensors:
-        if name == "fp32" or name in _MASTERED:
-            return pick(column + (name in _MASTERED))
+        if name == "fp32" or name in MASTERED:
+            return pick(column + (name in MASTERED))
         return [load(name, *pair) for pair in zip(pick(column), extras(column), strict=True)]
 
     def extras(column: int) -> Sequence[Tensor | None]:
@@ -67,11 +77,28 @@ def _update(
     if layout.stochastic:
         noises = list(map(noise_for, pick(WEIGHT), pick(SEED), pick(STEP)))
     for (name, column), updated in zip(operands, values, strict=True):
-        if name in _MASTERED:
+        if name in MASTERED:
             torch._foreach_copy_(pick(column), updated)
         elif name != "fp32":
             for x, stored, extra, noise in zip(updated, pick(column), extras(column), noises, strict=True):
                 store(name, x, stored, extra, noise)
+
+
+def _average(table: Table, weight: str, column: int, rate: float) -> None:
+    """The weights are in `column` and the next, and their averages in the last."""
+    values, extras, averages = table.column(column), table.columns[column + 1], table.column(-1)
+    for batch in batches(range(len(values)), values, BATCH // 4):
+        weights = [load(weight, values[at], extras[at] if extras else None) for at in batch]
+        own = [averages[at] for at in batch]
+        if rate == 1:
+            torch._foreach_copy_(own, weights)
+            continue
+        moves = torch._foreach_sub(weights, own)
+        torch._foreach_mul_(moves, constant(rate, moves))
+        torch._foreach_add_(own, moves)
+        if not torch.stack([each.sum() for each in own]).isfinite().all():
+            for average, value in zip(own, weights, strict=True):
+                torch.where(average.isfinite(), average, value, out=average)
 
 
 class Reference:
@@ -106,11 +133,13 @@ class Reference:
         return torch.from_numpy(np.array(Decision(reason, multiplier, clip.value / factor, norm), np.float64))
 
     @torch.no_grad()
-    def apply(self, table: Table, layout: Layout, groups: Groups, decision: Tensor) -> None:
+    def apply(
+        self, table: Table, layout: Layout, groups: Groups, decision: Tensor, ema_rate: float = 0.0
+    ) -> None:
         by = Decision.read(decision)
         if by.reason:
             return
-        if layout.weight in _MASTERED:
+        if layout.weight in MASTERED:
             heal(table.column(WEIGHT + 1), table.column(WEIGHT))
         steps = list(table.column(STEP))
         torch._foreach_add_(steps, constant(1, steps), alpha=1)
@@ -126,6 +155,13 @@ class Reference:
         for (row, step), indices in alike.items():
             for batch in batches(indices, table.column(WEIGHT), most):
                 _update(table, layout, options[row], step, batch, by)
+        if layout.averaged:
+            _average(table, layout.weight, WEIGHT, ema_rate)
+
+    @torch.no_grad()
+    def average(self, table: Table, weight: str, decision: Tensor, ema_rate: float) -> None:
+        if not Decision.read(decision).reason:
+            _average(table, weight, 0, ema_rate)
 
     def add(self, table: Table, factor: float | Tensor) -> None:
         gradients, totals = table.column(0), table.column(1)

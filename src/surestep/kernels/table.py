@@ -105,6 +105,10 @@ class Table(NamedTuple):
         known = None if self.known is None else self.known.take((0, -1), axis=1)
         return Table(self.shape, self.columns[:1], self.tags, known)
 
+    def with_column(self, column: Sequence[Tensor]) -> Table:
+        known = None if self.known is None else np.insert(self.known, -1, addresses(column), axis=1)
+        return self._replace(columns=[*self.columns, column], known=known)
+
     def pointers(self) -> Integers:
         """For each row: the address of each column's tensor, then the tag."""
         if self.known is not None:

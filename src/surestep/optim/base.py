@@ -19,8 +19,11 @@ from surestep.common.torch_private import eager
 from surestep.errors import listing
 from surestep.kernels.choice import same_order
 from surestep.kernels.formats import healed
+from surestep.kernels.records import PLAIN
+from surestep.optim.averaging import Averaging, Stored
 from surestep.optim.gradients import Held
 from surestep.optim.sums import Sums
+from surestep.parallel.shards import local
 
 MASTER = "master"  # the key of a master in a parameter's state
 
@@ -34,6 +37,7 @@ class StepRequest(NamedTuple):
     decision: Tensor | None = None
     held: Held = MappingProxyType({})  # the tensors that stand in for `.grad`
     whole: Optimizer | None = None  # under ZeRO, the optimizer of which this one is a partition
+    averaging: Averaging | None = None  # the weight average, for an optimizer whose own pass can move it
 
 
 _PLAIN_STEP = StepRequest()
@@ -80,6 +84,13 @@ class MasterOptimizer(Optimizer):
 
     def _set_master(self, param: Tensor, master: Tensor | None) -> None:
         raise NotImplementedError
+
+    def _stored(self, param: Tensor) -> Stored | None:
+        """How a kernel reads what `_value` gives. None if that is the weight itself."""
+        master = self._master(param) if param.dtype in HALF else None
+        if master is None or master.shape != (weight := local(param)).shape:
+            return None
+        return Stored(f"{PLAIN[param.dtype]}_master", laid_out_like(weight, local(master)))
 
     def _value(self, param: Tensor) -> Tensor:
         """What the next update starts from: the master, but for the elements that have been written since."""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
+from itertools import compress
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -18,6 +19,7 @@ from surestep.kernels.records import WEIGHT, Decision, Moments, Options
 from surestep.kernels.tracing.formula import Groups
 from surestep.kernels.tracing.rule import Rule
 from surestep.optim import storage
+from surestep.optim.averaging import Averaging, Stored
 from surestep.optim.base import MASTER, MasterOptimizer, StepRequest, check_shape, parameters, saved_entries
 from surestep.optim.gradients import Held, gradients_of
 from surestep.optim.plan import Plan, Prepared
@@ -109,13 +111,17 @@ class Fused(MasterOptimizer):
 
     def _update(self, request: StepRequest) -> None:
         decision = _UNGUARDED if request.decision is None else request.decision
-        self._apply(self._prepare(request.held, request.whole), decision)
+        self._apply(self._prepare(request.held, request.whole), decision, request.averaging)
 
-    def _apply(self, prepared: Prepared, decision: Tensor) -> None:
+    def _apply(self, prepared: Prepared, decision: Tensor, averaging: Averaging | None = None) -> None:
         options = self._rule_options(self.param_groups)
-        for (table, layout), (variants, pick) in zip(prepared.tables, prepared.groups, strict=True):
+        tables, rate = prepared.tables, 0.0
+        if averaging is not None:
+            params = list(compress(parameters(self), prepared.present))
+            tables, rate = [averaging.join(*each, params) for each in tables], averaging.rate
+        for (table, layout), (variants, pick) in zip(tables, prepared.groups, strict=True):
             torch.autograd.graph.increment_version(table.column(WEIGHT))  # it cannot see a kernel's writes
-            table.shape.backend.apply(table, layout, Groups(variants, pick(options)), decision)
+            table.shape.backend.apply(table, layout, Groups(variants, pick(options)), decision, rate)
 
     def _group_of(self, param: Tensor) -> Group:
         """Each parameter's place in the groups is remembered, and found again if they have been edited."""
@@ -135,6 +141,16 @@ class Fused(MasterOptimizer):
 
     def _master(self, param: Tensor) -> Tensor | None:
         return storage.master_of(shards.local(param), self.state.get(param, {}))
+
+    def _stored(self, param: Tensor) -> Stored | None:
+        weight, residue = shards.local(param), self.state.get(param, {}).get(RESIDUE)
+        if residue is None or (param.dtype, residue.dtype, weight.shape) != (
+            torch.bfloat16,
+            torch.int16,
+            residue.shape,
+        ):
+            return super()._stored(param)
+        return Stored("bf16_split", storage.following(weight, residue))
 
     def _value(self, param: Tensor) -> Tensor:
         master = self._master(param) if RESIDUE in self.state.get(param, {}) else None

@@ -59,7 +59,7 @@ def _blank(param: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(param, dtype=dtype)
 
 
-def _following(param: Tensor, tensor: Tensor) -> Tensor:
+def following(param: Tensor, tensor: Tensor) -> Tensor:
     """`tensor`, dense, on the parameter's device and in its order."""
     dense = tensor.permute(order_of(param)).is_contiguous()
     return tensor if dense and tensor.device == param.device else _blank(param, tensor.dtype).copy_(tensor)
@@ -99,7 +99,7 @@ def put_master(param: Tensor, state: State, master: Tensor | None, option: str) 
     elif master is not None and option == "split":
         weight, master = param.data, master.detach().to(param.device)
         weight.copy_(torch.where(master.to(weight.dtype) == weight, formats.split(master)[0], weight))
-        state[RESIDUE] = _following(param, residue_of(master, weight))
+        state[RESIDUE] = following(param, residue_of(master, weight))
 
 
 def load_master(param: Tensor, state: State, master: Tensor, was_split: bool, option: str) -> None:
@@ -110,7 +110,7 @@ def load_master(param: Tensor, state: State, master: Tensor, was_split: bool, op
     elif option == "split" and param.dtype == torch.bfloat16:
         master = master.float()
         weight = formats.split(master)[0] if was_split else master.to(torch.bfloat16)
-        state[RESIDUE] = _following(param, residue_of(master, weight))
+        state[RESIDUE] = following(param, residue_of(master, weight))
 
 
 def _complete_master(param: Tensor, state: State, option: str) -> tuple[str, str | None]:
@@ -130,7 +130,7 @@ def _complete_master(param: Tensor, state: State, option: str) -> tuple[str, str
         state[RESIDUE] = residue_of(laid_out_like(param, state.pop(MASTER)), param.detach())
     elif RESIDUE not in state or state[RESIDUE].dtype != torch.int16:
         state[RESIDUE] = _blank(param, torch.int16)
-    state[RESIDUE] = _following(param, state[RESIDUE])
+    state[RESIDUE] = following(param, state[RESIDUE])
     return "bf16_split", RESIDUE
 
 
@@ -183,7 +183,7 @@ def converted(name: str, param: Tensor, state: State, key: str, dtype: torch.dty
             entries[key], scales = _coded(name, state, key)
             entries[key + SCALES] = scales.to(param.device).contiguous()
         if dtype not in _CODES or order_of(entries[key]) == order_of(param):
-            entries[key] = _following(param, entries[key])
+            entries[key] = following(param, entries[key])
             return {key: value.clone() if copy else value for key, value in entries.items()}
     # Where the state lies, so that loading from the CPU takes no room on a GPU.
     value = moment_of(name, state, key, stored.device).detach().to_dense().float()

@@ -44,17 +44,23 @@ class CPU(Reference):
         launch(program, table.pointers(), table.shape, limit, sums.reshape(-1), backwards=True)
         return Partials(torch.from_numpy(sums), table.shape.chunks[:, 0])
 
-    def apply(self, table: Table, layout: Layout, groups: Groups, decision: Tensor) -> None:
+    def apply(
+        self, table: Table, layout: Layout, groups: Groups, decision: Tensor, ema_rate: float = 0.0
+    ) -> None:
         by = Decision.read(decision)
         if by.reason:
             return
         clamps = not layout.stochastic or by.limit < math.inf
         program, pointers = programs.apply(layout, clamps), table.pointers()
-        shared = doubles([by.multiplier, by.limit, *layout.formula.rows(groups)])
+        shared = doubles([by.multiplier, by.limit, ema_rate, *layout.formula.rows(groups)])
         if layout.weight in NARROW:  # `carried` counts on NaNs whose low bits are 0
             shared[np.isnan(shared)] = math.nan
         for_each_row(programs.count_step(), pointers)
         launch(program, pointers, table.shape, shared)
+
+    def average(self, table: Table, weight: str, decision: Tensor, ema_rate: float) -> None:
+        if not Decision.read(decision).reason:
+            launch(programs.average(weight), table.pointers(), table.shape, np.array([ema_rate]))
 
     def add(self, table: Table, factor: float | Tensor) -> None:
         program = programs.add(PLAIN[table.column(GRADIENT)[0].dtype])

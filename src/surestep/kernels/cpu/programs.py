@@ -29,7 +29,7 @@ from surestep.kernels.cpu.lanes import (
     zeros,
 )
 from surestep.kernels.cpu.memory import Block, float_at, int_at
-from surestep.kernels.records import GRADIENT, MOMENTS, SEED, STEP, Layout
+from surestep.kernels.records import GRADIENT, MASTERED, MOMENTS, SEED, STEP, WEIGHT, Layout
 
 
 @inline
@@ -104,27 +104,43 @@ def measure(gradient: str, norm_type: float, clamped: bool) -> Any:
     return program(run, f"measure_{gradient}_{norm_type:g}_{clamped:d}")
 
 
+@inline
+def follow(weight: Any, address: int, rate: float, at: Block) -> None:
+    """Move a block of an average toward its weight."""
+    average = load_fp32(address, 0, at)
+    moved = average + (weight - average) * rate
+    bound = math.inf if rate < 1 else 0.0
+    store_fp32(where(magnitude(moved) < bound, moved, weight), address, 0, at, 0)
+
+
 @cache
 def apply(layout: Layout, clamps: bool) -> Any:
-    """Shares the multiplier and the limit, then a row of options for each group. The step is already counted.
+    """Shares the multiplier, the limit and the average's rate, then a row of options for each group.
 
-    Without `clamps` it ignores the limit. The lean layouts are bound by arithmetic, so there that saves time.
+    The step is already counted. Without `clamps` it ignores the limit. The lean layouts are bound by
+    arithmetic, so there that saves time.
     """
     code, load_gradient = code_for(layout), FORMATS[layout.gradient].load
-    width, columns = len(layout.formula.fields), MOMENTS + 2 * len(layout.moments)
-    stochastic = layout.stochastic
-    narrow = NARROW.issuperset((layout.gradient, layout.weight, *layout.moments))
+    width, columns = len(layout.formula.fields), MOMENTS + 2 * len(layout.moments) + layout.averaged
+    stochastic, averaged = layout.stochastic, layout.averaged
+    narrow = NARROW.issuperset((layout.gradient, layout.weight, *layout.moments)) and not averaged
+    # The average follows the weight as it was stored. Reading that back costs nothing: it is in the cache.
+    reload, stored = (
+        (load_fp32, WEIGHT + 1) if layout.weight in MASTERED else (FORMATS[layout.weight].load, WEIGHT)
+    )
 
     def run(row: Any, start: int, stop: int, shared: Any, out: Any) -> None:
         addresses, group = to_fixed_tuple(carray(row, columns), columns), row[columns]
-        options = to_fixed_tuple(carray(shared, 2 + width * (group + 1))[-width:], width)
-        multiplier, limit, step = shared[0], shared[1], float(float_at(row[STEP])[0])
+        options = to_fixed_tuple(carray(shared, 3 + width * (group + 1))[-width:], width)
+        multiplier, limit, rate, step = shared[0], shared[1], shared[2], float(float_at(row[STEP])[0])
         constants, key = code.prepare(options, step), key_for(int_at(row[SEED])[0], step) if stochastic else 0
 
         def block(at: Block) -> None:
             gradient = load_gradient(addresses[GRADIENT], 0, at)
             gradient = (clamp(gradient, limit) if clamps else gradient) * multiplier
             code.update(gradient, addresses, constants, at, noise_for(key, at))  # LLVM drops unused noise
+            if averaged:
+                follow(reload(addresses[stored], addresses[WEIGHT + 1], at), addresses[-1], rate, at)
 
         tail = stop - (stop - start) % LANES
         for i in range(start, tail, LANES):
@@ -132,8 +148,28 @@ def apply(layout: Layout, clamps: bool) -> Any:
         if tail < stop:
             block(Block(tail, stop - tail, narrow))
 
-    name = f"apply_{layout.formula.name:.32}_{layout.gradient}_{layout.weight}_{clamps:d}_{width}"
+    name = f"apply_{layout.formula.name:.32}_{layout.gradient}_{layout.weight}_{clamps:d}{averaged:d}_{width}"
     return program(run, f"{name}_{code.__name__}")
+
+
+@cache
+def average(weight: str) -> Any:
+    """Shares the rate. A row is the two tensors of a weight, and its average."""
+    load = FORMATS[weight].load
+
+    def run(row: Any, start: int, stop: int, shared: Any, out: Any) -> None:
+        values, extra, address, rate = row[0], row[1], row[2], shared[0]
+
+        def block(at: Block) -> None:
+            follow(load(values, extra, at), address, rate, at)
+
+        tail = stop - (stop - start) % LANES
+        for i in range(start, tail, LANES):
+            block(Block(i, LANES, False))
+        if tail < stop:
+            block(Block(tail, stop - tail, False))
+
+    return program(run, f"average_{weight}")
 
 
 @cache

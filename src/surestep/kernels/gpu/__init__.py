@@ -58,6 +58,11 @@ def _applying(layout: Layout, columns: int) -> tuple[Kernel, Kernel]:
 
 
 @cache
+def _averaging(weight: str) -> Kernel:
+    return Kernel(updates.average, weight)
+
+
+@cache
 def _adding(gradient: str) -> Kernel:
     return Kernel(updates.add, gradient)
 
@@ -154,14 +159,22 @@ class GPU:
         kernel.launch(device, 1, joined, joined.shape[0], decision, *numbers)
         return decision
 
-    def apply(self, table: Table, layout: Layout, groups: Groups, decision: Tensor) -> None:
+    def apply(
+        self, table: Table, layout: Layout, groups: Groups, decision: Tensor, ema_rate: float = 0.0
+    ) -> None:
         shape, device, count = table.shape, table.shape.device, len(table.shape.members)
         pointers = _with_options(table.pointers(), layout.formula.rows(groups), device)
         decision, width = send(decision, device), updates.SHARED.value + len(layout.formula.constants)
         constants = torch.empty(count, width, dtype=torch.float32, device=device)
         prepare, update = _applying(layout, len(table.columns))
         prepare.launch(device, -(-count // updates.ROWS.value), pointers, count, decision, constants)
-        update.launch(device, _blocks(shape), self._chunks(shape), pointers, decision, constants)
+        rate = ema_rate if layout.averaged else None
+        update.launch(device, _blocks(shape), self._chunks(shape), pointers, decision, constants, rate)
+
+    def average(self, table: Table, weight: str, decision: Tensor, ema_rate: float) -> None:
+        shape, device = table.shape, table.shape.device
+        arguments = self._chunks(shape), _upload(table.pointers(), device), send(decision, device), ema_rate
+        _averaging(weight).launch(device, _blocks(shape), *arguments)
 
     def add(self, table: Table, factor: float | Tensor) -> None:
         shape, device = table.shape, table.shape.device

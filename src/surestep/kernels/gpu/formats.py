@@ -167,6 +167,16 @@ def load(
 
 
 @triton.jit
+def as_stored(FORMAT: tl.constexpr, x: tl.tensor, noise: tl.tensor) -> tl.tensor:
+    """What loading a weight gives, once `x` has been stored."""
+    if FORMAT == "bf16_stochastic":
+        x = widen(carried(x, noise >> 16))
+    elif FORMAT == "fp16" or FORMAT == "bf16":
+        x = widen(narrow(x, FORMAT))
+    return x
+
+
+@triton.jit
 def store(
     FORMAT: tl.constexpr,
     x: tl.tensor,

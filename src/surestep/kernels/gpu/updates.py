@@ -1,4 +1,4 @@
-"""The programs that write: the update, the sums of a window, and the undoing of a skipped one.
+"""The programs that write: the update, the average, the sums of a window, and the undoing of a skipped one.
 
 A block takes one of two paths. If it is whole and aligned it has no mask, since a mask forbids wide
 accesses. Otherwise it goes in quarters, or that path would set the kernel's register count.
@@ -9,7 +9,7 @@ import triton.language as tl
 
 from surestep.kernels import records
 from surestep.kernels.gpu.common import BLOCK, clamp, locate, number, read
-from surestep.kernels.gpu.formats import key_for, load, noise_for, store
+from surestep.kernels.gpu.formats import as_stored, key_for, load, noise_for, store
 
 GRADIENT, STEP, SEED, WEIGHT, MOMENTS = map(
     tl.constexpr, (records.GRADIENT, records.STEP, records.SEED, records.WEIGHT, records.MOMENTS)
@@ -46,9 +46,19 @@ def prepare(
 
 
 @triton.jit
+def _follow(weight: tl.tensor, address: tl.tensor, rate: tl.tensor, i: tl.tensor, mask: tl.tensor) -> None:
+    """Move a block of an average toward its weight."""
+    before, share = load("fp32", address, 0, i, mask), number(rate)
+    moved = before + (weight - before) * share.to(tl.float32)
+    bound = tl.where(share < 1, float("inf"), 0.0)
+    store("fp32", tl.where(tl.abs(moved) < bound, moved, weight), address, 0, i, mask)
+
+
+@triton.jit
 def _update(
     row: tl.tuple,
     constants: tl.tensor,
+    rate: tl.tensor,
     start: tl.tensor,
     i: tl.tensor,
     mask: tl.tensor,
@@ -74,6 +84,8 @@ def _update(
         store(tl.constexpr(M[k]), new[1 + k], values, extra, i, mask, start, noise)
     # Last, or the 8-bit codes would wait in registers for the division.
     store(W, new[0], row[WEIGHT], row[WEIGHT + 1], i, mask, start, noise)
+    if rate is not None:
+        _follow(as_stored(W, new[0], noise), row[len(row) - 1], rate, i, mask)
 
 
 @triton.jit
@@ -82,6 +94,7 @@ def apply(
     table: tl.tensor,
     decision: tl.tensor,
     constants: tl.tensor,
+    rate: tl.tensor,
     G: tl.constexpr,
     W: tl.constexpr,
     M: tl.constexpr,
@@ -89,21 +102,45 @@ def apply(
     OWN: tl.constexpr,
     STOCHASTIC: tl.constexpr,
 ) -> None:
-    """One program for each block. G, W and M are the formats of the gradient, the weight and the moments."""
+    """One program for each block. G, W and M are the formats of the gradient, the weight and the moments.
+
+    With a `rate`, a row ends with an average.
+    """
+    COLUMNS: tl.constexpr = MOMENTS + 2 * len(M) + (rate is not None)
     owner, start, left = locate(chunks, tl.program_id(0), BLOCK)
     if (tl.load(decision) == 0) & (left > 0):
-        row = read(table + (MOMENTS + 2 * len(M) + 1) * owner, MOMENTS + 2 * len(M))
+        row = read(table + (COLUMNS + 1) * owner, COLUMNS)
         mine = constants + (SHARED + OWN) * owner
         addresses = row[GRADIENT]
         for k in tl.static_range(WEIGHT, len(row)):
             addresses |= row[k]
         if (addresses % 16 == 0) & (left >= BLOCK):
-            _update(row, mine, start, start + tl.arange(0, BLOCK), None, G, W, M, rule, OWN, STOCHASTIC)
+            _update(row, mine, rate, start, start + tl.arange(0, BLOCK), None, G, W, M, rule, OWN, STOCHASTIC)
         else:
             for offset in range(0, BLOCK, BLOCK // 4):
                 if offset < left:
                     i = offset + tl.arange(0, BLOCK // 4)
-                    _update(row, mine, start + offset, start + i, i < left, G, W, M, rule, OWN, STOCHASTIC)
+                    _update(
+                        row, mine, rate, start + offset, start + i, i < left, G, W, M, rule, OWN, STOCHASTIC
+                    )
+
+
+@triton.jit
+def average(
+    chunks: tl.tensor, table: tl.tensor, decision: tl.tensor, rate: tl.tensor, W: tl.constexpr
+) -> None:
+    """One program for each block. A row is the two tensors of a weight, and its average."""
+    owner, start, left = locate(chunks, tl.program_id(0), BLOCK)
+    if (tl.load(decision) == 0) & (left > 0):
+        values, extra, address = read(table + 4 * owner, 3)
+        if ((values | extra | address) % 16 == 0) & (left >= BLOCK):
+            whole = start + tl.arange(0, BLOCK)
+            _follow(load(W, values, extra, whole, None), address, rate, whole, None)
+        else:
+            for offset in range(0, BLOCK, BLOCK // 4):
+                if offset < left:
+                    i = offset + tl.arange(0, BLOCK // 4)
+                    _follow(load(W, values, extra, start + i, i < left), address, rate, start + i, i < left)
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from surestep.kernels.choice import shapes
 from surestep.kernels.records import Decision
 from surestep.kernels.table import Table
 from surestep.optim.adapters.saved import Saved, load, save
+from surestep.optim.averaging import Averaging, Stored
 from surestep.optim.base import Changes, innermost, parameters
 from surestep.optim.gradients import Held, gradients_of, multiply_gradients
 from surestep.optim.interception import own_method
@@ -35,6 +36,7 @@ class GradientTables(NamedTuple):
     sharded: bool
     fused: bool = False  # our kernels will unscale, clip and skip, so the host need not read the decision
     prepared: Prepared | None = None  # the update's own tables, if no other code will run before it
+    averaging: Averaging | None = None  # the weight average, which our kernels move as they write the weights
 
 
 def placed(params: list[Tensor]) -> bool:
@@ -133,6 +135,10 @@ class Adapter:
     def full_value(self, param: Tensor) -> Tensor:
         """What the next update starts from: the master, and the weight where that has been edited."""
         return param.detach()
+
+    def stored(self, param: Tensor) -> Stored | None:
+        """How a kernel reads `full_value`. None if that is the weight itself."""
+        return None
 
     def check_cast(self, changes: Changes, names: Mapping[Tensor, str]) -> None:
         """Raise if a parameter could not be trained after the cast."""

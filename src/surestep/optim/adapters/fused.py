@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from surestep.common.torch_private import step_is_hooked
 from surestep.optim.adapters.base import GradientTables, placed
@@ -15,6 +16,14 @@ from surestep.optim.fused import Fused
 from surestep.optim.gradients import Held
 from surestep.optim.interception import own_method
 from surestep.optim.storage import OPTIONS
+
+
+def request_for(
+    gradients: GradientTables, decision: Tensor, optimizer: Optimizer, whole: Optimizer | None = None
+) -> StepRequest:
+    """A step hook may edit the new weights, so with one the average waits for its own pass."""
+    hooked = step_is_hooked(optimizer) or (whole is not None and step_is_hooked(whole))
+    return StepRequest(decision, gradients.held, whole, None if hooked else gradients.averaging)
 
 
 class FusedAdapter(MasterAdapter):
@@ -32,9 +41,9 @@ class FusedAdapter(MasterAdapter):
 
     def apply(self, gradients: GradientTables, decision: Tensor) -> None:
         if gradients.prepared is not None:
-            self.optimizer._apply(gradients.prepared, decision)
+            self.optimizer._apply(gradients.prepared, decision, gradients.averaging)
         elif gradients.fused:
-            self.optimizer.step(_request=StepRequest(decision, gradients.held))
+            self.optimizer.step(_request=request_for(gradients, decision, self.optimizer))
         else:
             super().apply(gradients, decision)
 

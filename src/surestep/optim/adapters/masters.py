@@ -12,6 +12,7 @@ from surestep.common.torch_private import mark_stepped
 from surestep.kernels.records import Decision
 from surestep.optim.adapters.base import Adapter, GradientTables
 from surestep.optim.adapters.saved import Saved, load
+from surestep.optim.averaging import Stored
 from surestep.optim.base import MASTER, Changes, MasterOptimizer, StepRequest, laid_out_like
 from surestep.optim.gradients import shown_as_grad
 from surestep.optim.interception import arguments_reach
@@ -50,6 +51,9 @@ class MasterAdapter(Adapter):
 
     def full_value(self, param: Tensor) -> Tensor:
         return self.optimizer._value(param)
+
+    def stored(self, param: Tensor) -> Stored | None:
+        return self.optimizer._stored(param)
 
     def cast(self, changes: Changes, rounded: Callable[..., Tensor] | None = None) -> None:
         """`rounded(param, value, dtype)` gives a new weight, if that is not simply the nearest."""

@@ -14,10 +14,11 @@ from torch.optim import Optimizer
 from surestep.common.dtypes import HALF
 from surestep.kernels import formats
 from surestep.optim.adapters.base import Adapter, GradientTables, copy_options
-from surestep.optim.adapters.fused import FusedAdapter
+from surestep.optim.adapters.fused import FusedAdapter, request_for
 from surestep.optim.adapters.masters import MasterAdapter
 from surestep.optim.adapters.saved import Saved
-from surestep.optim.base import Changes, StepRequest, any_half
+from surestep.optim.averaging import Stored
+from surestep.optim.base import Changes, any_half
 from surestep.optim.gradients import Held
 from surestep.optim.interception import arguments_reach
 from surestep.parallel.ranks import Ranks
@@ -62,7 +63,7 @@ class ZeroAdapter(Adapter):
 
     def apply(self, gradients: GradientTables, decision: Tensor) -> None:
         if gradients.fused:  # ZeRO hands its keyword arguments on
-            request = StepRequest(decision, gradients.held, self.optimizer)
+            request = request_for(gradients, decision, self.inner.optimizer, self.optimizer)
             self.optimizer.step(_request=request)  # type: ignore[call-overload]
         elif isinstance(self.inner, MasterAdapter):
             self.inner.step_with_true_gradients(self, gradients, decision, by_request=False)
@@ -90,6 +91,9 @@ class ZeroAdapter(Adapter):
 
     def full_value(self, param: Tensor) -> Tensor:
         return self.inner.full_value(param)
+
+    def stored(self, param: Tensor) -> Stored | None:
+        return self.inner.stored(param)
 
     def check_cast(self, changes: Changes, names: Mapping[Tensor, str]) -> None:
         if changes and vars(self.optimizer)["parameters_as_bucket_view"]:
