@@ -284,7 +284,7 @@ FAULTS = {
     "group 0 of AdamW": lambda state: first_group(state).update(params=["a"]),
     # These are found by the second optimizer or scheduler, when the first has been loaded.
     "has no exp_avg": lambda state: state["optimizers"][1]["state"]["b"].pop("exp_avg"),
-    "lr=-1": lambda state: first_group(state)["options"].update(lr=-1),
+    "lr=nan": lambda state: first_group(state)["options"].update(lr=math.nan),
     "lr_lambdas": lambda state: state["schedulers"][1]["state"].pop("lr_lambdas"),
 }
 

@@ -31,6 +31,10 @@ REPLICATE = "_replicate_for_data_parallel"
 version: Callable[[Tensor], int] = attrgetter("_version")
 
 
+# Whether it is all zeros and has no memory, as the gradient of `sgn` is. It cannot be written to.
+is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
+
+
 def set_version(tensor: Tensor, number: int) -> None:
     """For writes that have been taken back, so that a graph which saved the tensor still accepts it."""
     torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
@@ -44,7 +48,8 @@ def eager(function: Function) -> Function:
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
     """A quick test that as many tensors are like these dense ones in class, dtype, device, shape and strides.
 
-    It holds none of them, and may say no in error. None if this torch has no such test.
+    It also tells negative views and zero tensors apart. It holds none of them, and may say no in error.
+    None if this torch has no such test.
     """
     try:
         guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]

@@ -7,19 +7,21 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import import_module
+from itertools import chain
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from surestep.common.torch_private import is_zero_tensor
 from surestep.errors import log_once
 from surestep.kernels.backend import Backend
+from surestep.kernels.memory import PLAIN_TYPES, Traits, check_storage, traits
 from surestep.kernels.records import PLAIN
 from surestep.kernels.reference import Reference
-from surestep.kernels.table import Shape, device_of, geometry
+from surestep.kernels.table import Shape
 
 REFERENCE: Backend = Reference()
-PLAIN_TYPES = (Tensor, nn.Parameter)  # a subclass may keep its values anywhere
 
 _KERNELS = {"cpu": "cpu", "gpu": "cuda"}  # the kind of device that each compiled back end is for
 
@@ -87,6 +89,8 @@ def _obstacle(tensor: Tensor, first: Tensor, kernels: Backend) -> str | None:
         return f"tensors of class {type(tensor).__name__}"
     if tensor.layout != torch.strided:
         return "sparse gradients"
+    if is_zero_tensor(tensor):
+        return "gradients that autograd keeps as a bare zero"
     if tensor.dtype not in PLAIN:
         return f"{tensor.dtype} tensors"
     if tensor.shape != first.shape or tensor.device != first.device:
@@ -119,16 +123,23 @@ def partition(keys: Iterable[Any]) -> Iterable[tuple[Any, list[int]]]:
     return members.items()
 
 
-_recent: deque[tuple[Any, list[Shape]]] = deque(maxlen=8)
+_recent: deque[tuple[Any, Traits, list[Shape]]] = deque(maxlen=8)
 
 
 def shapes(*columns: Sequence[Tensor]) -> list[Shape]:
     """Split rows of tensors into as few tables as can be: one for each back end, device and dtype."""
-    signature = [forced(), list(map(device_of, columns[0])), *map(geometry, columns)]
-    for known, found in tuple(_recent):
-        if known == signature:
+    key, tensors = (forced(), len(columns)), list(chain(*columns))
+    candidates = [(known, found) for known_key, known, found in tuple(_recent) if known_key == key]
+    for known, found in candidates:
+        if known.surely_fit(tensors):
             return found
+    now = traits(tensors)
+    for known, found in candidates:
+        if known.fit(tensors, now):
+            return found
+    for tensor in tensors:
+        check_storage(tensor)
     keys = ((serving(*row), row[0].device, row[0].dtype) for row in zip(*columns, strict=True))
-    found = [Shape(key[0], members, columns[0]) for key, members in partition(keys)]
-    _recent.appendleft((signature, found))
+    found = [Shape(kind[0], members, columns[0]) for kind, members in partition(keys)]
+    _recent.appendleft((key, Traits(tensors), found))
     return found

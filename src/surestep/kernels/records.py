@@ -29,6 +29,8 @@ RANGE = (31, 15)  # binades below the largest value of a block, for unsigned and
 LARGEST_CODED = 0x7F70  # the top 16 bits at which an 8-bit moment saturates
 MIX = (0x85EBCA6B, 0xC2B2AE35)  # the multipliers of MurmurHash3's finalizer
 STRIDE = 0x9E3779BA  # even, and near 2**32 over the golden ratio: it spreads one hash over a block
+LAST_STEP = 2**24  # an fp32 count stops here. From then on each update moves the seed instead
+SEED_STRIDE, SEED_MASK = 0x3C6EF35F, 0x7FFFFFFF  # odd, so a seed comes back only after 2**31 updates
 STOCHASTIC = frozenset({"bf16_stochastic", "int8", "uint8"})  # the formats that round with noise
 MASTERED = "fp16_master", "bf16_master"  # those whose second tensor holds the value in fp32
 

@@ -32,8 +32,11 @@ from surestep.kernels.batched import (
 from surestep.kernels.formats import load, noise_for, store
 from surestep.kernels.records import (
     GRADIENT,
+    LAST_STEP,
     MASTERED,
     SEED,
+    SEED_MASK,
+    SEED_STRIDE,
     STEP,
     WEIGHT,
     Clip,
@@ -150,6 +153,8 @@ class Reference:
         tags = np.asarray(table.tags)
         for index, (tag, step) in enumerate(zip(tags, torch.stack(steps).tolist(), strict=True)):
             alike[rows[tag], step].append(index)
+            if step >= LAST_STEP and layout.stochastic:
+                table.column(SEED)[index].add_(SEED_STRIDE).bitwise_and_(SEED_MASK)
         # On a CPU, staying in the cache counts for more than the number of operations.
         most = BATCH // 4 if table.shape.device.type == "cpu" else BATCH
         for (row, step), indices in alike.items():

@@ -9,9 +9,10 @@ from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from surestep.kernels.memory import check_storage
 
 if TYPE_CHECKING:
     from surestep.kernels.backend import Backend
@@ -20,29 +21,25 @@ Item = TypeVar("Item")
 Integers = NDArray[np.int64]
 
 CHUNK = 16384  # elements behind one partial sum
+_UNMAPPED = 1 << 22  # no memory lies below this address
 
 # Unbound, for `map`: these run for every tensor at every update, and set the speed of small models.
 address_of = Tensor.data_ptr
-strides_of = Tensor.stride
 size_of = Tensor.numel
 dtype_of = attrgetter("dtype")
 device_of = attrgetter("device")
 
 
-def geometry(tensors: Sequence[Tensor]) -> list[list[Any]]:
-    """All that decides how a kernel may walk these tensors, apart from where they are."""
-    try:
-        strides: list[Any] = list(map(strides_of, tensors))
-    except RuntimeError:  # compressed sparse tensors have none
-        strides = [t.stride() if t.layout == torch.strided else None for t in tensors]
-    return [strides, list(map(size_of, tensors)), list(map(dtype_of, tensors)), list(map(type, tensors))]
+def addresses(tensors: Sequence[Tensor], elements: int = 0) -> Integers:
+    """Where the tensors are now. Nothing tells of a move, so this is asked before every launch.
 
-
-def addresses(tensors: Sequence[Tensor]) -> list[int]:
-    """Where the tensors are now. Nothing tells of a move, so this is asked before every launch."""
-    found = list(map(address_of, tensors))
-    if 0 in found and any(address == 0 and t.numel() for address, t in zip(found, tensors, strict=True)):
-        raise RuntimeError("a tensor's storage has been freed, so it cannot take part in an update")
+    The address of a view into freed storage is its offset. Asking each tensor for its storage would be slow,
+    so only those are asked whose address could be an offset into a flat buffer for so many `elements`.
+    """
+    found = np.fromiter(map(address_of, tensors), np.int64, len(tensors))
+    if found[found.argmin()] < (low := _UNMAPPED + 16 * elements):
+        for row in np.flatnonzero(found < low).tolist():
+            check_storage(tensors[row])
     return found
 
 
@@ -117,5 +114,5 @@ class Table(NamedTuple):
         pointers[:, -1] = self.tags
         for index, column in enumerate(self.columns):
             if column is not None:
-                pointers[:, index] = addresses(column)
+                pointers[:, index] = addresses(column, self.shape.elements)
         return pointers

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from surestep.common.dtypes import HALF, wide
 from surestep.common.names import group_names
 from surestep.common.torch_private import eager
-from surestep.errors import listing
+from surestep.errors import listing, printable
 from surestep.kernels.choice import same_order
 from surestep.kernels.formats import healed
 from surestep.kernels.records import PLAIN
@@ -120,7 +120,7 @@ def laid_out_like(param: Tensor, tensor: Tensor, copy: bool = False) -> Tensor:
     """`tensor` as state for `param`: dense, in at least fp32, on its device and in its memory format."""
     dtype, tensor = wide(param.dtype), tensor.to_dense() if tensor.is_sparse else tensor
     if not copy and (tensor.dtype, tensor.device) == (dtype, param.device) and same_order(tensor, param):
-        return tensor
+        return tensor.resolve_neg()
     return torch.empty_like(param, dtype=dtype).copy_(tensor.detach())
 
 
@@ -138,7 +138,7 @@ def saved_entries(
         group_names(optimizer.param_groups), parameters(optimizer), keys, strict=True
     ):
         if packed["state"].get(key):
-            yield name, param, number, packed["state"][key]
+            yield printable(name), param, number, packed["state"][key]
 
 
 def check_shape(name: str, key: str, saved: Tensor, param: Tensor) -> None:

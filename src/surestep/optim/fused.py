@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from itertools import compress
+from numbers import Real
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep.common.names import group_names
+from surestep.errors import printable
 from surestep.kernels.records import WEIGHT, Decision, Moments, Options
 from surestep.kernels.tracing.formula import Groups
 from surestep.kernels.tracing.rule import Rule
@@ -90,7 +92,7 @@ class Fused(MasterOptimizer):
             group["params"] = list(group["params"])
             _refuse_repeats(group, len(self.param_groups))
         super().add_param_group(group)
-        if group["master"] == "split":
+        if group["master"] == "split" and any(param.dtype == torch.float16 for param in group["params"]):
             self._refuse_fp16(group)
 
     def _refuse_fp16(self, added: Group) -> None:
@@ -98,7 +100,7 @@ class Fused(MasterOptimizer):
         try:
             for name, param in zip(names, added["params"], strict=False):
                 if param.requires_grad:
-                    storage.check_fits(name, param.dtype, added["master"], "fp32")
+                    storage.check_fits(printable(name), param.dtype, added["master"], "fp32")
         except ValueError:
             self.param_groups.pop()
             raise
@@ -137,7 +139,7 @@ class Fused(MasterOptimizer):
         return self.param_groups[self._places[id(param)][0]]
 
     def _check_dtype(self, name: str, param: Tensor, dtype: torch.dtype) -> None:
-        storage.check_fits(name, dtype, self._group_of(param)["master"], "fp32")
+        storage.check_fits(printable(name), dtype, self._group_of(param)["master"], "fp32")
 
     def _master(self, param: Tensor) -> Tensor | None:
         return storage.master_of(shards.local(param), self.state.get(param, {}))
@@ -172,11 +174,12 @@ class Fused(MasterOptimizer):
         step = float(entry.pop("step"))
         if not step:  # made for an update that was then skipped
             return {} if master is None else {MASTER: master}
+        counts = self._saves_step or not decode  # the noise will need it if the layout turns lean later
         decode |= shards.is_sharded(param)  # blocks would not survive another world size
         entry = storage.decoded(name, entry, self.moment_kinds) if decode else storage.portable(entry)
         if SEED in entry:
             entry[SEED] = int(entry[SEED])
-        elif not self._saves_step:
+        elif not counts:
             return entry
         return {"step": torch.tensor(step, dtype=torch.float32, device="cpu"), **entry}
 
@@ -210,7 +213,15 @@ class Fused(MasterOptimizer):
                 f"{type(self).__name__}; load it into the kind of optimizer that saved it"
             )
         group = {**own, **saved, **{option: own[option] for option in storage.OPTIONS}}
-        self._check(group)
+        # A scheduler may leave a number outside the constructor's range, as OneCycleLR does at its end.
+        self._check(
+            group
+            | {
+                key: _unless_finite(group[key], default)
+                for key, default in self.defaults.items()
+                if key in group
+            }
+        )
         return group
 
     def _imported(self, name: str, param: Tensor, group: Group, saved: State, was_split: bool) -> State:
@@ -266,11 +277,26 @@ class Fused(MasterOptimizer):
         self._reset()
 
 
+def _unless_finite(value: Any, default: Any) -> Any:
+    """`value`, with the default in the place of each finite number that a scheduler could have written."""
+    if isinstance(value, tuple | list) and isinstance(default, tuple | list) and len(value) == len(default):
+        return tuple(map(_unless_finite, value, default))
+    return default if _is_finite(value) and _is_finite(default) else value
+
+
+def _is_finite(value: Any) -> bool:
+    number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
+    return number and not isinstance(value, bool) and math.isfinite(value)
+
+
 def _refuse_repeats(group: Group, number: int) -> None:
     seen: set[int] = set()
     for index, entry in enumerate(group["params"]):
         name, param = entry if isinstance(entry, tuple) else (f"parameter {index}", entry)
         if id(param) in seen:
             name = group["param_names"][index] if "param_names" in group else name
-            raise ValueError(f"group {number} lists {name} twice, so it would be updated twice; list it once")
+            raise ValueError(
+                f"group {number} lists {printable(str(name))} twice, so it would be updated twice; "
+                "list it once"
+            )
         seen.add(id(param))

@@ -5,16 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from surestep.kernels.choice import PLAIN_TYPES
+from surestep.common.torch_private import is_zero_tensor
+from surestep.kernels.memory import is_plain
 from surestep.kernels.table import address_of
 from surestep.parallel.shards import any_sharded, local
-
-
-def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
 
 
 def start_addresses(tensors: Sequence[Tensor]) -> list[Any]:
@@ -26,11 +22,13 @@ def start_addresses(tensors: Sequence[Tensor]) -> list[Any]:
 
 
 def overlapping(tensors: list[Tensor]) -> set[int]:
-    """The positions of the tensors that share memory with another."""
+    """The positions of the tensors that have no memory of their own: it is shared, or they are bare zeros."""
     tensors = list(map(local, tensors)) if any_sharded(tensors) else tensors
     starts = start_addresses(tensors)
     spans = sorted((start, start + tensors[row].nbytes, row) for row, start in enumerate(starts) if start)
     rows: set[int] = set()
+    if len(spans) < len(starts):
+        rows.update(row for row, start in enumerate(starts) if not start and is_zero_tensor(tensors[row]))
     reach, owner = 0, -1
     for start, stop, row in spans:
         if start < min(reach, stop):

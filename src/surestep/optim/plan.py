@@ -2,7 +2,8 @@
 
 Sorting tensors into tables costs tens of microseconds for each. Finding out that nothing has changed since
 the last update costs about one, so that is what an update normally does. It is most of the host's work, and
-each look at a tensor counts: a gradient or a parameter gets two, and a tensor of the state one.
+each look at a tensor counts: a gradient or a parameter gets two, and a tensor of the state one
+(its `id` is no look at it).
 """
 
 from __future__ import annotations
@@ -19,15 +20,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep.common.names import group_names
-from surestep.common.torch_private import tensor_guard
 from surestep.common.transfer import refuse_capture
+from surestep.errors import printable
 from surestep.kernels.choice import REFERENCE, fall_back, forced, partition, serving
+from surestep.kernels.memory import Traits, check_storage, traits
 from surestep.kernels.records import GRADIENT, PLAIN, Layout
-from surestep.kernels.table import Integers, Shape, Table, address_of, addresses, device_of, geometry, picker
+from surestep.kernels.table import Integers, Shape, Table, address_of, addresses, picker
 from surestep.kernels.tracing.formula import formula_of
 from surestep.kernels.tracing.rule import Variant
 from surestep.optim.base import parameters
-from surestep.optim.overlap import is_plain, overlapping, start_addresses
+from surestep.optim.overlap import overlapping, start_addresses
 from surestep.optim.storage import SEED, State, check_options, complete
 from surestep.parallel.shards import local_pairs
 
@@ -62,10 +64,12 @@ class _Part(NamedTuple):
         return [map(itemgetter(key), own) for key in self.keys if key]
 
     def fingerprint(self, states: list[State]) -> list[Any]:
-        """While the memory that was checked lives, the state that starts there fits a kernel."""
-        if self.known is not None:
-            return list(map(address_of, chain(*self.state(states))))
-        return [_traits(list(column)) for column in self.state(states)]
+        """While the memory that was checked lives, the same tensor at the same address fits a kernel."""
+        if self.known is None:
+            return [traits(list(column)) for column in self.state(states)]
+        tensors = list(chain(*self.state(states)))
+        beyond_steps = tensors[len(self.shape.members) :]  # any view of a step count is as good as another
+        return [list(map(address_of, tensors)), list(map(id, beyond_steps))]
 
     def table(self, params: list[Tensor], gradients: list[Tensor], states: list[State]) -> Table:
         pick = self.shape.pick
@@ -74,7 +78,7 @@ class _Part(NamedTuple):
             known, state = None, [key and [each[key] for each in pick(states)] for key in self.keys]
         else:  # a kernel needs no more of the state than its addresses
             known = self.known.copy()
-            known[:, GRADIENT] = addresses(pick(gradients))
+            known[:, GRADIENT] = addresses(pick(gradients), self.shape.elements)
         return Table(self.shape, [pick(gradients), *state[:2], pick(params), *state[2:]], self.tags, known)
 
 
@@ -83,7 +87,7 @@ class _Checked:
 
     def __init__(self, parts: list[_Part], outside: list[Any], tensors: list[Tensor], states: list[State]):
         self.parts, self.groups, self._outside = parts, [part.groups for part in parts], outside
-        self._traits, self._guard = _traits(tensors), _guard(tensors)
+        self._traits = Traits(tensors)
         self._fingerprint = self._fingerprint_of(states)
         # Once memory is freed, its address may come back with less behind it.
         self._freed: list[object] = []
@@ -93,10 +97,8 @@ class _Checked:
     def holds(self, outside: list[Any], tensors: list[Tensor], states: list[State]) -> bool:
         if self._freed or outside != self._outside:
             return False
-        if self._guard is None or not self._guard(*tensors):
-            if self._traits != _traits(tensors):
-                return False
-            self._guard = _guard(tensors)  # it had tripped on something that does not matter here
+        if not (self._traits.surely_fit(tensors) or self._traits.fit(tensors, traits(tensors))):
+            return False
         try:
             return self._fingerprint == self._fingerprint_of(states)
         except (KeyError, TypeError, RuntimeError):  # an entry is gone, or is no longer a dense tensor
@@ -153,8 +155,13 @@ class Plan:
             check_options(group)
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         groups = np.repeat(np.arange(len(sizes)), sizes)[present]
-        names = list(compress(group_names(optimizer.param_groups), present))
-        for name, gradient in zip(names, gradients, strict=True):
+        names = list(map(printable, compress(group_names(optimizer.param_groups), present)))
+        for name, param, gradient, state in zip(names, params, gradients, states, strict=True):
+            for key, value in {"weight": param, "gradient": gradient, **state}.items():
+                if isinstance(value, Tensor):
+                    check_storage(value, f"the {key} of {name}")
+            if param.is_neg():  # torch's batched operations would write to a copy
+                raise RuntimeError(f"{name} is a negative view; make it from tensor.resolve_neg()")
             if gradient.layout != torch.strided and not self._takes_sparse:
                 raise RuntimeError(
                     f"{name} has a sparse gradient, which {type(optimizer).__name__} cannot use; "
@@ -197,11 +204,3 @@ def _states(optimizer: Optimizer, params: list[Tensor]) -> list[State]:
 
 def _format(dtype: torch.dtype) -> str:
     return PLAIN.get(dtype, str(dtype))
-
-
-def _traits(tensors: list[Tensor]) -> list[list[Any]]:
-    return [*geometry(tensors), list(map(device_of, tensors))]
-
-
-def _guard(tensors: list[Tensor]) -> Callable[..., bool] | None:
-    return tensor_guard(tensors) if all(map(is_plain, tensors)) else None

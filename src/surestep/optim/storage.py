@@ -6,7 +6,7 @@ its format, and 8-bit codes have their scales beside them. The bits are defined 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ RESIDUE, SEED, SCALES, ORDER = "residue", "seed", "_scales", "_order"  # the las
 
 _LEAN = {torch.bfloat16: "bf16_stochastic", torch.int8: "int8", torch.uint8: "uint8"}
 _CODES = torch.int8, torch.uint8
+_PIECE = 1 << 20  # elements
 
 
 def check_options(group: Mapping[str, Any]) -> None:
@@ -62,7 +63,8 @@ def _blank(param: Tensor, dtype: torch.dtype) -> Tensor:
 def following(param: Tensor, tensor: Tensor) -> Tensor:
     """`tensor`, dense, on the parameter's device and in its order."""
     dense = tensor.permute(order_of(param)).is_contiguous()
-    return tensor if dense and tensor.device == param.device else _blank(param, tensor.dtype).copy_(tensor)
+    fits = dense and tensor.device == param.device and not tensor.is_neg()
+    return tensor if fits else _blank(param, tensor.dtype).copy_(tensor)
 
 
 # Masters
@@ -77,8 +79,33 @@ def master_of(param: Tensor, state: State, device: torch.device | str | None = N
     return master
 
 
+def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Matching views of tensors of one shape. Bit arithmetic takes several times a tensor's memory."""
+    shape = tensors[0].shape
+    if shape.numel() <= _PIECE:
+        return iter([tensors])
+    dim = shape.index(max(shape))
+    step = max(_PIECE * shape[dim] // shape.numel(), 1)
+    return zip(*(tensor.split(step, dim) for tensor in tensors), strict=True)
+
+
+def split_weight(master: Tensor) -> Tensor:
+    """The bf16 weight of a split master."""
+    weight = torch.empty_like(master, dtype=torch.bfloat16)
+    for out, piece in _pieces(weight, master):
+        out.copy_(formats.split(piece.float())[0])
+    return weight
+
+
 def residue_of(master: Tensor, weight: Tensor) -> Tensor:
     """What a weight lacks of its master, or 0 if it was written since. A tie may lose its last bit."""
+    residue = torch.empty_like(weight, dtype=torch.int16)
+    for out, *pair in _pieces(residue, master, weight):
+        out.copy_(_residue(*pair))
+    return residue
+
+
+def _residue(master: Tensor, weight: Tensor) -> Tensor:
     live = (master.to(torch.bfloat16) == weight) | (formats.split(master)[0] == weight)
     gap = master.view(torch.int32) - weight.float().view(torch.int32)
     return torch.where(live & (gap.abs() <= 0x8000), gap.clamp(max=0x7FFF), 0).short()
@@ -98,7 +125,8 @@ def put_master(param: Tensor, state: State, master: Tensor | None, option: str) 
         state[MASTER] = master
     elif master is not None and option == "split":
         weight, master = param.data, master.detach().to(param.device)
-        weight.copy_(torch.where(master.to(weight.dtype) == weight, formats.split(master)[0], weight))
+        for half, full in _pieces(weight, master):
+            half.copy_(torch.where(full.to(half.dtype) == half, formats.split(full)[0], half))
         state[RESIDUE] = following(param, residue_of(master, weight))
 
 
@@ -109,7 +137,7 @@ def load_master(param: Tensor, state: State, master: Tensor, was_split: bool, op
         state[MASTER] = laid_out_like(param, untied(master.float()) if was_split else master, copy=True)
     elif option == "split" and param.dtype == torch.bfloat16:
         master = master.float()
-        weight = formats.split(master)[0] if was_split else master.to(torch.bfloat16)
+        weight = split_weight(master) if was_split else master.to(torch.bfloat16)
         state[RESIDUE] = following(param, residue_of(master, weight))
 
 

@@ -37,7 +37,8 @@ class ParameterIndex:
         self.unclaimed = [
             n for param, n in self.name_of.items() if param.requires_grad and param not in claimed
         ]
-        if new := [name for name in self.unclaimed if previous is None or name not in previous.unclaimed]:
+        known = set(previous.unclaimed if previous else ())
+        if new := [name for name in self.unclaimed if name not in known]:
             message = f"{listing(new)}: trainable but in no optimizer, so never updated; add or freeze them"
             warnings.warn(message, stacklevel=4)
 

@@ -29,7 +29,18 @@ from surestep.kernels.cpu.lanes import (
     zeros,
 )
 from surestep.kernels.cpu.memory import Block, float_at, int_at
-from surestep.kernels.records import GRADIENT, MASTERED, MOMENTS, SEED, STEP, WEIGHT, Layout
+from surestep.kernels.records import (
+    GRADIENT,
+    LAST_STEP,
+    MASTERED,
+    MOMENTS,
+    SEED,
+    SEED_MASK,
+    SEED_STRIDE,
+    STEP,
+    WEIGHT,
+    Layout,
+)
 
 
 @inline
@@ -178,6 +189,8 @@ def count_step() -> Any:
 
     def run(row: Any, start: int, stop: int, shared: Any, out: Any) -> None:
         float_at(row[STEP])[0] += 1
+        if row[SEED] and float_at(row[STEP])[0] >= LAST_STEP:
+            int_at(row[SEED])[0] = (int_at(row[SEED])[0] + SEED_STRIDE) & SEED_MASK
 
     return program(run, "count_step")
 

@@ -16,10 +16,11 @@ from triton.runtime import driver
 
 from surestep.common.transfer import refuse_capture, send
 from surestep.kernels.backend import Partials
-from surestep.kernels.choice import PLAIN_TYPES, fall_back, partition
+from surestep.kernels.choice import fall_back, partition
 from surestep.kernels.gpu import common, norms, updates
 from surestep.kernels.gpu.codegen import code_for
 from surestep.kernels.gpu.launcher import INTERPRETED, Kernel, stream_of
+from surestep.kernels.memory import PLAIN_TYPES
 from surestep.kernels.records import GRADIENT, PLAIN, Clip, Decision, Layout
 from surestep.kernels.table import CHUNK, Integers, Shape, Table, addresses, doubles, size_of
 from surestep.kernels.tracing.formula import Groups

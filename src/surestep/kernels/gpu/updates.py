@@ -14,6 +14,9 @@ from surestep.kernels.gpu.formats import as_stored, key_for, load, noise_for, st
 GRADIENT, STEP, SEED, WEIGHT, MOMENTS = map(
     tl.constexpr, (records.GRADIENT, records.STEP, records.SEED, records.WEIGHT, records.MOMENTS)
 )
+LAST_STEP, SEED_STRIDE, SEED_MASK = map(
+    tl.constexpr, (records.LAST_STEP, records.SEED_STRIDE, records.SEED_MASK)
+)
 ROWS = tl.constexpr(128)  # tensors that one program prepares
 SHARED = tl.constexpr(2)  # the gradient's multiplier and limit, which come before the rule's own constants
 
@@ -41,8 +44,12 @@ def prepare(
         found = (multiplier, limit) + rule(row, step.to(tl.float64))  # noqa: RUF005
         for k in tl.static_range(len(found)):
             tl.store(constants + len(found) * t + k, found[k].to(tl.float32), live)
-        tl.debug_barrier()  # every warp has read the counts before one overwrites them
+        address = tl.load(pointers + SEED)
+        seed, moves = address.to(tl.pointer_type(tl.int32)), live & (address != 0) & (step >= LAST_STEP)
+        moved = (tl.load(seed, moves, other=0) + SEED_STRIDE) & SEED_MASK
+        tl.debug_barrier()  # every warp has read the counts and the seeds before one overwrites them
         tl.store(counter, step, live)
+        tl.store(seed, moved, moves)
 
 
 @triton.jit

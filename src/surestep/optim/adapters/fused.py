@@ -57,6 +57,9 @@ class FusedAdapter(MasterAdapter):
             if param in changes and param.requires_grad:
                 self.optimizer._check_dtype(names[param], param, changes[param])
 
+    def _keeps_tensor(self, param: Tensor) -> bool:
+        return bool(self.optimizer._group_of(param)["master"] == "fp32")
+
     def save(self) -> Saved:
         """Lean moments stay as they are stored, unless other code has replaced `state_dict`."""
         state_dict = own_method(self.optimizer, "state_dict")

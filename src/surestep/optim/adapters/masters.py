@@ -62,7 +62,12 @@ class MasterAdapter(Adapter):
                 value = self.full_value(param)
                 param.data = rounded(param, value, dtype) if rounded else value.to(dtype)
                 needed = dtype in HALF and param.requires_grad
-                self.set_master(param, laid_out_like(param, value, copy=True) if needed else None)
+                copy = self._keeps_tensor(param)  # the user's state dict may still have the old weight
+                self.set_master(param, laid_out_like(param, value, copy) if needed else None)
+
+    def _keeps_tensor(self, param: Tensor) -> bool:
+        """Whether `set_master` keeps the very tensor that it is given."""
+        return True
 
     def align_masters(self, ranks: Ranks) -> None:
         halves = [param for param in self.parameters() if param.dtype in HALF and param.requires_grad]

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep.common.dtypes import HALF
-from surestep.kernels import formats
 from surestep.optim.adapters.base import Adapter, GradientTables, copy_options
 from surestep.optim.adapters.fused import FusedAdapter, request_for
 from surestep.optim.adapters.masters import MasterAdapter
@@ -21,6 +20,7 @@ from surestep.optim.averaging import Stored
 from surestep.optim.base import Changes, any_half
 from surestep.optim.gradients import Held
 from surestep.optim.interception import arguments_reach
+from surestep.optim.storage import split_weight
 from surestep.parallel.ranks import Ranks
 
 
@@ -112,7 +112,7 @@ class ZeroAdapter(Adapter):
 
         def rounded(param: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
             halved = dtype == torch.bfloat16 and param.requires_grad and param in split
-            return formats.split(value.float())[0] if halved else value.to(dtype)
+            return split_weight(value) if halved else value.to(dtype)
 
         self.inner.cast(changes, rounded)
         for param in split:
