@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from surestep.checkpoint.trainer import TrainerCheckpoint
 from surestep.common.containers import leaves, map_leaves
 from surestep.common.dtypes import HALF
+from surestep.common.quantized import quantized
 from surestep.common.torch_private import REPLICATE, RunningNorm, eager, enclosing_ddp
 from surestep.errors import count, log, log_once, positive
 from surestep.loss_scale import LossScale, Scaler
@@ -36,6 +37,7 @@ from surestep.training.engines.ddp import unwrapped_for_cast
 from surestep.training.engines.replicas import average_gradients
 from surestep.training.gradient_sum import GradientSum, Judgement
 from surestep.training.running_stats import RunningStats
+from surestep.training.scheduler_state import snapshot_schedulers
 from surestep.update.guard import find_overflow
 from surestep.update.stages import clipping
 
@@ -43,6 +45,7 @@ __all__ = [  # noqa: RUF022
     # A stepper in a trainer's loop
     "EmbeddedStepper",
     "TrainerCheckpoint",
+    "snapshot_schedulers",
     # Updates without a stepper
     "ScaledGradients",
     "GradientSum",
@@ -61,6 +64,7 @@ __all__ = [  # noqa: RUF022
     # Casting a model and its arguments
     "precision_named",
     "as_module",
+    "quantized",
     "unwrapped_for_cast",
     "map_leaves",
     "leaves",

@@ -7,6 +7,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import surestep
 from surestep.common.quantized import quantized
+from surestep.integrations.apex import amp
+from tests.support.apex import fresh_amp  # noqa: F401
 from tests.support.steppers import as_input
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
@@ -59,3 +61,12 @@ def test_a_tensor_class_is_judged_by_what_it_wraps():
     layer.weight = frozen(torch.ones(2, 2).as_subclass(Coded))
     layer.weight.codes = torch.ones(2, dtype=torch.uint8)
     assert layer.weight in quantized(layer) and layer.bias not in quantized(layer)
+
+
+@pytest.mark.parametrize("storage", FLOATS, ids=str)
+def test_apexs_cast_and_its_fp32_state_dict_keep_the_bytes_too(storage):
+    bnb = pytest.importorskip("bitsandbytes")
+    base = bnb.nn.Linear4bit(64, 64, bias=False, quant_type="nf4", quant_storage=storage).to("cpu")
+    packed = bits(base.weight)
+    model = amp.initialize(nn.Sequential(base, nn.Linear(64, 1)), opt_level="O2", verbosity=0)
+    assert torch.equal(bits(model.state_dict()["0.weight"]), packed)

@@ -9,7 +9,7 @@ import torch
 from torch.optim.lr_scheduler import ChainedScheduler, ExponentialLR, LambdaLR, LRScheduler
 
 import surestep
-from surestep.training.scheduler_state import snapshot
+from surestep.training.scheduler_state import snapshot_schedulers
 from tests.support.steppers import Point
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
@@ -128,7 +128,7 @@ def test_a_snapshot_copies_neither_the_optimizer_nor_the_model(monkeypatch):
     held = {"inner": scheduler.inner, "net": model, "w": model.w, "groups": optimizer.param_groups}
     vars(scheduler).update(held, zero=optimizer.zero_grad)
     monkeypatch.setattr(torch.nn.Parameter, "__deepcopy__", lambda *_: pytest.fail("a weight was copied"))
-    snapshot([scheduler], [model])()
+    snapshot_schedulers([scheduler], [model])()
     assert all(getattr(scheduler, name) is value for name, value in held.items())
     assert scheduler.inner.optimizer is scheduler.settings.optimizer is optimizer
 

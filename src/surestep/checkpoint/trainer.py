@@ -24,6 +24,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from surestep.checkpoint import header
+from surestep.checkpoint.renaming import renamed
 from surestep.checkpoint.state import gather, restore
 from surestep.errors import CheckpointError, log
 from surestep.optim.base import MASTER
@@ -127,6 +128,7 @@ class TrainerCheckpoint:
         _check(saved)
         self._core.discard()
         state, here = {**saved["stepper"]}, gather(self._core)
+        state = renamed(state, here)
         if state["window"] and state["ranks"] != self._ranks.size:
             _drop_window(state, f"it was saved on {state['ranks']} ranks, not {self._ranks.size}")
         elif saved["ranks"]:

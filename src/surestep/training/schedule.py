@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surestep.optim.base import innermost, required_arguments
-from surestep.training.scheduler_state import family, numbered, put, resolved, snapshot
+from surestep.training.scheduler_state import family, numbered, put, resolved, snapshot_schedulers
 
 # Where torch's schedulers keep one value for each group.
 _PER_GROUP = "base_lrs", "_last_lr", "lr_lambdas", "max_lrs", "base_momentums", "max_momentums"
@@ -90,7 +90,7 @@ class Schedule:
 
     def snapshot(self) -> Callable[[], None]:
         """Returns a function that puts the schedulers back as they are now."""
-        return snapshot(self.schedulers, [self._model, *self._optimizers])
+        return snapshot_schedulers(self.schedulers, [self._model, *self._optimizers])
 
     def advance(self, updates: int) -> None:
         """`updates` counts the applied ones, with that which has just been made."""

@@ -90,7 +90,7 @@ def resolved(state: Any, schedulers: Sequence[Any]) -> Any:
     return _mapped(state, {}, lambda value: schedulers[value[_HELD]] if type(value) is dict else value)
 
 
-def snapshot(schedulers: Iterable[Any], shared: Iterable[Any] = ()) -> Callable[[], None]:
+def snapshot_schedulers(schedulers: Iterable[Any], shared: Iterable[Any] = ()) -> Callable[[], None]:
     """Returns a function that puts schedulers back as they are now.
 
     Their optimizers are not copied, nor is anything in `shared`, such as the model, wherever a state has it.

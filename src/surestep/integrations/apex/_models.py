@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surestep.host_api import HALF, REPLICATE, RunningNorm, leaves, log_once, map_leaves
+from surestep.host_api import HALF, REPLICATE, RunningNorm, leaves, log_once, map_leaves, quantized
 from surestep.integrations.apex._casts import floats_to, is_float, switch
 from surestep.integrations.apex._ddp import notice_forward
 from surestep.integrations.apex._options import Options
@@ -105,8 +105,13 @@ def _buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 def _save_in_fp32(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """`keep_vars=True` asks for the parameters themselves, and gets them."""
-    for name, _ in chain(module.named_parameters(recurse=False, remove_duplicate=False), _buffers(module)):
-        if prefix + name in state and not isinstance(state[prefix + name], nn.Parameter):
+    packed = quantized(module)
+    for name, own in chain(module.named_parameters(recurse=False, remove_duplicate=False), _buffers(module)):
+        if (
+            prefix + name in state
+            and own not in packed
+            and not isinstance(state[prefix + name], nn.Parameter)
+        ):
             state[prefix + name] = _widened(state[prefix + name])
 
 
@@ -119,9 +124,11 @@ def changes(model: nn.Module, dtype: torch.dtype | None, keep_norms: bool) -> di
     if dtype is None:
         return {}
     found: dict[Tensor, torch.dtype] = {}
+    packed = quantized(model)
     for module in model.modules():
         wanted = _dtype_in(module, dtype, keep_norms)
-        found |= {p: wanted for p in module.parameters(recurse=False) if is_float(p) and p.dtype != wanted}
+        floats = (p for p in module.parameters(recurse=False) if is_float(p) and p not in packed)
+        found |= {p: wanted for p in floats if p.dtype != wanted}
     wrappers = [each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)]
     if any(param in found for wrapper in wrappers for param in wrapper.parameters()):
         raise ValueError(
@@ -135,9 +142,10 @@ def convert(model: nn.Module, dtype: torch.dtype, keep_norms: bool) -> None:
     """Cast in place. Unlike `surestep.cast` this narrows buffers, which models written for Apex count on."""
     for param, wanted in changes(model, dtype, keep_norms).items():
         param.grad, param.data = None, param.data.to(wanted)
+    packed = quantized(model)
     for module in model.modules():
         for name, buffer in _buffers(module):
-            if buffer.is_floating_point():
+            if buffer.is_floating_point() and buffer not in packed:
                 setattr(module, name, buffer.to(_dtype_in(module, dtype, keep_norms)))
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.types import LRSchedulerConfig
+
+from surestep.host_api import snapshot_schedulers
 
 
 @dataclass
@@ -47,13 +48,10 @@ class StepSchedulers:
 
         It is code, which a stepper's checkpoint leaves out: the Trainer saves the schedulers itself.
         """
-        states = [(config.scheduler, deepcopy(config.scheduler.state_dict())) for config in self._configs()]
-
-        def undo() -> None:
-            for scheduler, state in states:
-                scheduler.load_state_dict(state)
-
-        return {"undo": undo}
+        trainer, schedulers = self._trainer, [config.scheduler for config in self._configs()]
+        return {
+            "undo": snapshot_schedulers(schedulers, [trainer, trainer.lightning_module, *trainer.optimizers])
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "undo" in state:
