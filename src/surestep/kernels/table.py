@@ -25,6 +25,7 @@ _UNMAPPED = 1 << 22  # no memory lies below this address
 
 # Unbound, for `map`: these run for every tensor at every update, and set the speed of small models.
 address_of = Tensor.data_ptr
+strides_of = Tensor.stride
 size_of = Tensor.numel
 dtype_of = attrgetter("dtype")
 device_of = attrgetter("device")
