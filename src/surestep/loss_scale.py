@@ -48,6 +48,14 @@ class DynamicLossScale:
             )
 
 
+def rule_of(scaler: torch.amp.GradScaler) -> DynamicLossScale:
+    """The rule of a trainer's scaler, from the scale that it has now, which it may have loaded."""
+    scale = min(max(scaler.get_scale(), DynamicLossScale.min_scale), DynamicLossScale.max_scale)
+    return DynamicLossScale(
+        scale, scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()
+    )
+
+
 LossScale = Literal["auto"] | float | DynamicLossScale | None
 
 

@@ -22,6 +22,7 @@ from surestep.report import Report
 from surestep.training.core import Core
 from surestep.training.hooks import GradientHook
 from surestep.training.micro_batch import Batch, LossFunction
+from surestep.training.trainers import take_over
 from surestep.update.stages import clipping
 
 
@@ -41,6 +42,7 @@ class Stepper:
         scheduler: One or several, advanced once for each applied update.
         loss_scale: "auto" (dynamic with fp16, else none), None, a number, or a `DynamicLossScale`.
         max_skips: So many non-finite updates in a row raise `DivergenceError`.
+        foreign_masters: False lets a foreign optimizer work on the half parameters themselves.
     """
 
     def __init__(
@@ -58,19 +60,21 @@ class Stepper:
         scheduler: Any = None,
         loss_scale: LossScale = "auto",
         max_skips: int = 50,
+        foreign_masters: bool = True,
     ) -> None:
         if reduction not in ("mean", "sum"):
             raise ValueError(f"reduction={reduction!r}: must be 'mean' or 'sum'")
+        module, adapters = as_module(model), adapt_all(optimizer, foreign_masters)
         self._core = Core(
-            as_module(model),
-            adapt_all(optimizer),
+            module,
+            adapters,
             precision=precision,
             keep_fp32=keep_fp32,
             accumulate=_window_length(accumulate),
             mean=reduction == "mean",
             clip=clipping(clip_norm, norm_type, clip_value),
             scheduler=scheduler,
-            loss_scale=loss_scale,
+            loss_scale=take_over(module, adapters, loss_scale),
             max_skips=max_skips,
         )
 
@@ -135,7 +139,7 @@ class Stepper:
     @property
     def optimizers(self) -> list[Optimizer]:
         """The optimizers, a foreign one over half parameters inside its `MasterWeights`."""
-        return [adapter.optimizer for adapter in self._core.adapters]
+        return [adapter.outer for adapter in self._core.adapters]
 
     @property
     def schedulers(self) -> list[Any]:

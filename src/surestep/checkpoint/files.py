@@ -7,7 +7,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from surestep.checkpoint import archive, folder, header, spread, weights
+from surestep.checkpoint import archive, folder, header, optimizers, spread, weights
 from surestep.checkpoint.atomic import watching
 from surestep.checkpoint.state import Loading, about, gather, whole_or_absent
 from surestep.checkpoint.values import plain, revived
@@ -24,6 +24,9 @@ def save(file: Path, cores: Sequence[Core], extra: Any, frozen: bool) -> None:
     ranks, trained = _at_rest(cores), []
     with ranks.together():
         states = list(map(gather, cores))
+        for core, state in zip(cores, states, strict=True):
+            for record in state["optimizers"]:
+                optimizers.check_storable(record, core.engine.shards)
     for core, state in zip(cores, states, strict=True):
         own = [name for optimizer in state["optimizers"] for name in optimizer["state"]]
         stepped = own if frozen else {name for each in ranks.values(own) for name in each}

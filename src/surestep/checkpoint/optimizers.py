@@ -11,7 +11,7 @@ from torch import Tensor
 from surestep.checkpoint.matching import Names, match
 from surestep.checkpoint.values import plain, revived
 from surestep.errors import CheckpointError
-from surestep.optim.adapters import Adapter, Saved, SavedGroup
+from surestep.optim.adapters import WHOLE, Adapter, Saved, SavedGroup
 from surestep.optim.storage import OPTIONS, SCALES, decoded
 from surestep.parallel.shards import cut_like, is_sharded
 
@@ -32,7 +32,29 @@ def gather(adapter: Adapter, names: Names) -> tuple[Record, dict[str, Tensor]]:
     }
     if adapter.partitions is not None:
         record["partition"] = [names.of[param] for param in adapter.owned()]
-    return plain(record, adapter.kind), {names.of[param]: master for param, master in saved.masters.items()}
+    masters = {names.of[param]: master for param, master in saved.masters.items()}
+    return plain(record, adapter.kind, keep_objects=True), masters
+
+
+def check_storable(record: Record, sharded: bool) -> None:
+    """Raise if a file of ours could not hold the record. A stepper's state dict can."""
+    advice = "or save the state_dict() of the model and of the stepper with torch.save"
+    try:
+        plain(record, record["kind"])
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}, {advice}") from None
+    if sharded and WHOLE in record["other"]:
+        raise CheckpointError(
+            f"{record['kind']}: its state dict is not laid out as torch's, so its shards cannot be put "
+            f"together; use the optimizer without its wrapper, {advice} on each rank"
+        )
+
+
+def _by_position(value: Any) -> bool:
+    """Whether it has a dict that knows parameters by their numbers."""
+    return isinstance(value, dict) and any(
+        isinstance(key, int | tuple) or key == WHOLE or _by_position(each) for key, each in value.items()
+    )
 
 
 def check_storage(record: Record) -> None:
@@ -75,6 +97,12 @@ def group_order(adapter: Adapter, record: Record, names: Names) -> list[int]:
         raise CheckpointError(
             f"saved with {len(saved)} groups in {record['kind']}, which has {len(here)} here; "
             "build the same groups, also any that were added during the run"
+        )
+    reordered = here != saved and sorted(map(sorted, here)) == sorted(map(sorted, saved))
+    if reordered and (_by_position(record["shared"]) or _by_position(record["other"])):
+        raise CheckpointError(
+            f"the state of this {record['kind']} knows its parameters by position, and they were saved in "
+            "another order; build the groups in the same order"
         )
     waiting = defaultdict(list)
     for number, members in enumerate(saved):

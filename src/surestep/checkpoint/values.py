@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,11 @@ _ARRAY = "numpy.ndarray"  # the only key of a dict that stands for an array
 _NUMBERS: tuple[Any, ...] = bool, int, float, complex
 
 
-def plain(value: Any, where: str) -> Any:
-    """`value` in new containers, around the same tensors. `where` names it in an error."""
+def plain(value: Any, where: str, keep_objects: bool = False) -> Any:
+    """`value` in new containers, around the same tensors. `where` names it in an error.
+
+    Any other object is refused. With `keep_objects` it stays as it is, for a file that is pickled anyway.
+    """
     if isinstance(value, np.generic):  # a rate that came from np.cos or np.interp
         value = value.item()
     if value is None or isinstance(value, torch.dtype | torch.device | torch.Size | bytes):
@@ -32,11 +36,15 @@ def plain(value: Any, where: str) -> Any:
     for kind in _NUMBERS:
         if isinstance(value, kind):
             return kind(value)
-    if isinstance(value, Mapping):
-        items = {plain(k, where): plain(v, f"{where}[{k!r}]") for k, v in value.items() if not _is_code(v)}
+    if isinstance(value, Mapping) and not any(isinstance(key, Tensor) for key in value):
+        items = {
+            plain(k, where, keep_objects): plain(v, f"{where}[{k!r}]", keep_objects)
+            for k, v in value.items()
+            if not _is_code(v)
+        }
         return Counter(items) if isinstance(value, Counter) else items
     if isinstance(value, Sequence | set) and not isinstance(value, deque):
-        members = [plain(member, f"{where}[{at}]") for at, member in enumerate(value)]
+        members = [plain(member, f"{where}[{at}]", keep_objects) for at, member in enumerate(value)]
         return (
             tuple(members)
             if isinstance(value, tuple)
@@ -44,6 +52,8 @@ def plain(value: Any, where: str) -> Any:
             if isinstance(value, set)
             else members
         )
+    if keep_objects:
+        return value
     raise CheckpointError(
         f"{where} is a {type(value).__name__}, which could not be loaded without running code; "
         "have its owner's state_dict() give tensors, numbers, strings, lists and dicts"
@@ -61,7 +71,7 @@ def revived(value: Any, copy: bool = True) -> Any:
         return Counter(items) if isinstance(value, Counter) else items
     if type(value) in (list, tuple, set):
         return type(value)(revived(member, copy) for member in value)
-    return value
+    return deepcopy(value) if copy else value
 
 
 def _is_code(value: Any) -> bool:

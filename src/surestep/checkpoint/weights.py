@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from surestep.checkpoint.matching import match, shapes
+from surestep.common.fabric import without_inner_wrappers
 from surestep.common.names import state_names
 from surestep.parallel.shards import cut_like
 
@@ -53,7 +54,8 @@ def restore(model: nn.Module, saved: dict[str, Any]) -> None:
         else:  # a module keeps its extra state as it is given, and copies the rest
             value = saved["state"][name]
             state[key] = deepcopy(value) if _is_extra(name) else cut_like(state[key], value)
-    model.load_state_dict(state, strict=not saved["left_out"])
+    with without_inner_wrappers(model):
+        model.load_state_dict(state, strict=not saved["left_out"])
 
 
 def _is_extra(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Names of modules and parameters, the same with and without DDP or `torch.compile` around them."""
+"""Names of modules and parameters, the same with and without DDP, Fabric or `torch.compile` around them."""
 
 from __future__ import annotations
 
@@ -7,23 +7,30 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from surestep.common.fabric import FORWARD_CHILD, ORIGINAL_CHILD, is_fabric_module
 from surestep.common.torch_private import COMPILED_CHILD
 
 _REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def _walk(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
-    """Every path to every module: torch's prefix for it, our prefix for it, and the module."""
-    seen: dict[str, tuple[str, nn.Module]] = {}
+    """Every path to every module: its prefix in the state dict, our prefix for it, and the module."""
+    seen: dict[str, tuple[str, str, nn.Module, nn.Module | None]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        prefix = ""
+        theirs, ours, awaited = "", "", None  # `awaited` is the user's model, inside Fabric's wrapper
         if path:
             parent_path, _, child = path.rpartition(".")
-            prefix, parent = seen[parent_path]
-            wrapped = child == COMPILED_CHILD or (child == "module" and isinstance(parent, _REPLICATORS))
-            prefix += "" if wrapped else f"{child}."
-        seen[path] = prefix, module
-        yield f"{path}." if path else "", prefix, module
+            if parent_path not in seen:
+                continue
+            theirs, ours, parent, awaited = seen[parent_path]
+            if awaited is None:
+                wrapped = child == COMPILED_CHILD or (child == "module" and isinstance(parent, _REPLICATORS))
+                theirs, ours = f"{theirs}{child}.", ours if wrapped else f"{ours}{child}."
+            elif child == ORIGINAL_CHILD:
+                continue
+        awaited = getattr(module, ORIGINAL_CHILD) if is_fabric_module(module) else awaited
+        seen[path] = theirs, ours, module, None if module is awaited else awaited
+        yield theirs, ours, module
 
 
 def owners(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Parameter]]:
@@ -69,7 +76,7 @@ def group_names(groups: Sequence[dict[str, Any]]) -> list[str]:
         for number, group in enumerate(groups)
         for index in range(len(group["params"]))
     ]
-    names = [name.replace(f"{COMPILED_CHILD}.", "") for name in names]
+    names = [name.replace(f"{COMPILED_CHILD}.", "").replace(f"{FORWARD_CHILD}.", "") for name in names]
     if all(name.startswith("module.") for name in names):  # with no model at hand, that is DDP's mark
         names = [name.removeprefix("module.") for name in names]
     return names

@@ -40,6 +40,14 @@ def set_version(tensor: Tensor, number: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
 
 
+def exchange_contents(first: Tensor, second: Tensor) -> None:
+    """Each object becomes the other tensor: its data, `.grad` and place in a graph. Attributes stay.
+
+    Unlike `torch.utils.swap_tensors`, this allows graphs that hold them. It refuses weak references.
+    """
+    torch._C._swap_tensor_impl(first, second)
+
+
 def eager(function: Function) -> Function:
     """`torch.compiler.disable`, without importing the compiler until the first call."""
     return cast(Function, torch._disable_dynamo(function))
@@ -175,6 +183,16 @@ def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
 
 
 Hooks = list[Callable[..., Any]]
+
+
+def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """False for a wrapper that has skipped `Optimizer.__init__`."""
+    return "_optimizer_load_state_dict_post_hooks" in vars(optimizer)
+
+
+def is_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `scaler.unscale_(optimizer)` has been called since the scaler's last update."""
+    return bool(scaler._per_optimizer_states[id(optimizer)]["stage"].name != "READY")
 
 
 def state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[Hooks, Hooks]:

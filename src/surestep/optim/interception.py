@@ -14,7 +14,7 @@ from surestep.common.torch_private import has_own_mark, step_is_replaced
 _TRANSPARENT = "surestep_transparent"
 
 
-class _Intercepted:
+class Intercepted:
     def __init__(self, own: Callable[..., Any], replacement: Callable[..., Any]) -> None:
         self.own, self._replacement = own, replacement
 
@@ -25,13 +25,13 @@ class _Intercepted:
 def own_method(optimizer: Optimizer, name: str) -> Callable[..., Any]:
     """The method as it was before `intercept`."""
     method: Callable[..., Any] = getattr(optimizer, name)
-    return method.own if isinstance(method, _Intercepted) else method
+    return method.own if isinstance(method, Intercepted) else method
 
 
 def intercept(optimizer: Optimizer, name: str, replacement: Callable[..., Any]) -> Callable[..., Any]:
     """Replace a method for everyone but surestep, and drop any earlier replacement. Returns the old one."""
     own = own_method(optimizer, name)
-    vars(optimizer)[name] = _Intercepted(own, replacement)
+    vars(optimizer)[name] = Intercepted(own, replacement)
     return own
 
 
@@ -63,3 +63,10 @@ def arguments_reach(optimizer: Optimizer, own_step: Callable[..., Any]) -> bool:
 
 def _is_transparent(patch: Any) -> bool:
     return has_own_mark(patch, _TRANSPARENT) and bool(getattr(patch, _TRANSPARENT)())
+
+
+def hand_on(inner: Optimizer, outer: Optimizer) -> None:
+    """Make what `intercept` has replaced on an optimizer hold for a new one around it too."""
+    for name, method in vars(inner).items():
+        if type(method) is Intercepted:
+            intercept(outer, name, method)

@@ -19,7 +19,6 @@ from surestep.common.torch_private import RunningNorm, own_buffers
 from surestep.errors import listing
 from surestep.optim.adapters import Adapter, adapt_all, adapter_by_parameter
 from surestep.optim.base import Changes
-from surestep.optim.masters import widen_state
 from surestep.parallel.ranks import Ranks, replicators
 from surestep.parallel.shards import is_sharded
 
@@ -77,11 +76,21 @@ def as_module(model: Model) -> nn.Module:
 
 @overload
 def cast(
-    model: Model, optimizer: Optimizer, precision: str | None, keep_fp32: Sequence[str] = ()
+    model: Model,
+    optimizer: Optimizer,
+    precision: str | None,
+    keep_fp32: Sequence[str] = (),
+    *,
+    foreign_masters: bool = True,
 ) -> Optimizer: ...
 @overload
 def cast(
-    model: Model, optimizer: Sequence[Optimizer], precision: str | None, keep_fp32: Sequence[str] = ()
+    model: Model,
+    optimizer: Sequence[Optimizer],
+    precision: str | None,
+    keep_fp32: Sequence[str] = (),
+    *,
+    foreign_masters: bool = True,
 ) -> list[Optimizer]: ...
 
 
@@ -90,14 +99,17 @@ def cast(
     optimizer: Optimizer | Sequence[Optimizer],
     precision: str | None,
     keep_fp32: Sequence[str] = (),
+    *,
+    foreign_masters: bool = True,
 ) -> Optimizer | list[Optimizer]:
     """Cast the model's parameters in place for a precision, and return the optimizer to use from now on.
 
     Masters start from the values before the cast. A foreign optimizer over half parameters comes back in
-    a `MasterWeights`. `keep_fp32` are globs on the names of parameters that must not be narrowed.
+    a `MasterWeights`, unless `foreign_masters` is False. `keep_fp32` are globs on the names of parameters
+    that must not be narrowed.
     """
-    adapters = cast_with(as_module(model), adapt_all(optimizer), precision, keep_fp32)
-    optimizers = [adapter.optimizer for adapter in adapters]
+    adapters = cast_with(as_module(model), adapt_all(optimizer, foreign_masters), precision, keep_fp32)
+    optimizers = [adapter.outer for adapter in adapters]
     return optimizers if isinstance(optimizer, Sequence) else optimizers[0]
 
 
@@ -122,7 +134,7 @@ def cast_with(
         if param.dtype != dtype:
             param.data = param.detach().to(dtype)
     for adapter in adapters:
-        widen_state(adapter.optimizer, changes)
+        adapter.fit_state(changes)
     _follow(model, changes, everything=chosen.frozen == torch.float32)
     return adapters
 

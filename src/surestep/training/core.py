@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from surestep.common.fabric import allow_backward
 from surestep.common.quantized import quantized
 from surestep.common.signals import uninterrupted
 from surestep.common.torch_private import eager
@@ -341,6 +342,7 @@ class Core:
     def without_autocast(self) -> ExitStack:
         """An enclosing region would change the dtypes of a backward pass, or of Muon's products."""
         stack = ExitStack()
+        allow_backward(stack)  # every backward pass of ours runs in here
         for kind in self.index.device_types:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))

@@ -8,11 +8,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from surestep.common.names import optimizer_names
 from surestep.common.signals import uninterrupted
-from surestep.common.torch_private import eager
+from surestep.common.torch_private import eager, is_unscaled
 from surestep.common.transfer import Readback
 from surestep.errors import log, positive
 from surestep.kernels.records import Clip, Decision
@@ -61,8 +62,12 @@ def guarded_step(
     if _unread and first in _unread:
         settle(_unread.pop(first))
 
-    gradients, measurement, decision = stages.judge(adapters, {}, _unscaling(loss_scale), clip)
+    factor = _unscaling(loss_scale)
+    scalers = _unscaled_by_trainers(adapters, factor)
+    gradients, measurement, decision = stages.judge(adapters, {}, factor, clip)
     uninterrupted(stages.apply, gradients, decision, measurement.decider.defers)
+    for scaler in scalers:
+        scaler.update()
 
     copy = Readback(decision)
 
@@ -92,6 +97,22 @@ def find_overflow(
     scaler.follow(decision[0])
     found = findings(Decision.read(decision), measurement, names)
     return None if found["applied"] else list(found["culprits"])
+
+
+def _unscaled_by_trainers(adapters: Sequence[Adapter], factor: float | Tensor) -> list[GradScaler]:
+    """A trainer's `backward` has scaled the loss, so its scaler unscales. Returns the scalers to update."""
+    scalers: dict[int, GradScaler] = {}
+    for adapter in adapters:
+        if wrapper := adapter.wrapper:
+            wrapper.check_for_guarded_step()
+            if (scaler := wrapper.scaler) is None or not scaler.is_enabled():
+                continue
+            if factor != 1:
+                raise ValueError(f"loss_scale: {wrapper.trainer} has a loss scale of its own; leave this out")
+            if not is_unscaled(scaler, adapter.optimizer):
+                scaler.unscale_(adapter.optimizer)
+            scalers[id(scaler)] = scaler
+    return list(scalers.values())
 
 
 def _unscaling(loss_scale: float | Tensor) -> float | Tensor:

@@ -124,6 +124,9 @@ def judge(
     veto: int | Tensor = Reason.NONE,
 ) -> Verdict:
     """Measure and decide, on the gradients in `held` or else in `.grad`."""
+    for adapter in adapters:
+        if adapter.second_order:
+            adapter.check_graphs(held, factor)
     gradients = [adapter.gather(held) for adapter in adapters]
     measurement = measure(gradients, factor, clip)
     return Verdict(gradients, measurement, decide(measurement, veto))
@@ -136,8 +139,16 @@ def apply(gradients: Sequence[GradientTables], decision: Tensor, deferred: bool)
     """
     for each in gradients:
         each.adapter.mark_stepped()
-    if not (deferred and all(each.fused for each in gradients)) and Decision.read(decision).reason:
-        return
+    on_device = deferred and all(each.fused for each in gradients)
+    skipped = not on_device and bool(Decision.read(decision).reason)
+    if not skipped:
+        _step(gradients, decision)
+    for each in gradients:
+        if wrapper := each.adapter.wrapper:
+            wrapper.stepped(decision[0] != Reason.NONE if on_device else skipped)
+
+
+def _step(gradients: Sequence[GradientTables], decision: Tensor) -> None:
     if any(each.prepared is None for each in gradients):
         # Other people's code is going to run. It may move a tensor, and goes first since it may raise.
         gradients = sorted((each._replace(prepared=None) for each in gradients), key=attrgetter("fused"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -12,13 +12,16 @@ from torch.optim import Optimizer
 
 from surestep.common.dtypes import HALF
 from surestep.common.names import group_names, parameter_names
-from surestep.common.torch_private import mark_stepped
+from surestep.common.torch_private import mark_stepped, sparse_values
+from surestep.errors import log_once
 from surestep.kernels.choice import shapes
 from surestep.kernels.records import Decision
 from surestep.kernels.table import Table
 from surestep.optim.adapters.saved import Saved, load, save
+from surestep.optim.adapters.wrappers import Wrapper
 from surestep.optim.averaging import Averaging, Stored
 from surestep.optim.base import Changes, innermost, parameters
+from surestep.optim.foreign import family, snapshot, widen_state
 from surestep.optim.gradients import Held, gradients_of, multiply_gradients
 from surestep.optim.interception import own_method
 from surestep.optim.plan import Prepared
@@ -50,10 +53,18 @@ class Adapter:
     checks_repeats = False  # whether the optimizer itself refuses a parameter that is listed twice
     copies_on_load = False  # whether its `load_state_dict` copies the tensors that it is given
     keeps_masters = False
+    needs_masters = True  # for half parameters, unless its user has said otherwise
     partitions: int | None = None  # the number of ranks that its state is divided among, if it is
+    second_order = False  # whether its `step` differentiates the gradients
+    wrapper: Wrapper | None = None  # the trainer's, if it is in one
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+
+    @property
+    def outer(self) -> Optimizer:
+        """The optimizer as its user holds it: inside the trainer's wrapper, if there is one."""
+        return self.wrapper.outer if self.wrapper else self.optimizer
 
     @property
     def kind(self) -> str:
@@ -92,18 +103,37 @@ class Adapter:
 
     def mark_stepped(self) -> None:
         """Keep schedulers from warning that `step()` was forgotten, when an update is skipped."""
-        mark_stepped(self.optimizer)
+        for each in family(self.outer):
+            mark_stepped(each)
+
+    def check_graphs(self, held: Held, factor: float | Tensor) -> None:
+        """For a second-order optimizer: raise unless each `.grad` has the graph of the true gradient."""
+        params = self.parameters()
+        found = [each for each in gradients_of(params, held) if each is not None]
+        changed = factor != 1 or held or (self.keeps_masters and any(p.dtype in HALF for p in params))
+        if found and (changed or not any(each.requires_grad for each in found)):
+            raise ValueError(
+                f"optimizer: {self.kind} differentiates the gradients, so they must reach it as backward "
+                "made them; use create_graph=True, fp32 parameters, no loss scale and no sample weights"
+            )
 
     def apply(self, gradients: GradientTables, decision: Tensor) -> None:
         """Update the weights. Unless `gradients.fused`, the caller has seen that the decision is to apply."""
-        self._true_gradients(gradients.held, Decision.read(decision))
+        read, params = Decision.read(decision), self.parameters()
+        narrow = [p for p in params if id(p) not in gradients.held and getattr(p.grad, "dtype", None) in HALF]
+        held = self._true_gradients(gradients.held, read, without=set(map(id, narrow)))
+        for param in params:
+            if param.dtype in HALF and id(param) in held:
+                _round_into_grad(param, held[id(param)], read)
+        for param in narrow if read.multiplier != 1 or read.limit < math.inf else ():
+            _round_into_grad(param, None, read)  # one at a time, since it takes an fp32 copy
         self.optimizer.step()
 
     @torch.no_grad()
-    def _true_gradients(self, held: Held, decision: Decision) -> Held:
+    def _true_gradients(self, held: Held, decision: Decision, without: Collection[int] = ()) -> Held:
         """Unscale and clip, in `.grad`. The fp32 gradients of half parameters are in what is returned."""
         held = {key: total.coalesce() if total.is_sparse else total for key, total in held.items()}
-        params = self.parameters()
+        params = [param for param in self.parameters() if id(param) not in without]
         for param in params:
             if id(param) in held and param.dtype not in HALF:
                 param.grad = held[id(param)]
@@ -146,6 +176,10 @@ class Adapter:
     def cast(self, changes: Changes) -> None:
         """Cast those of its parameters that need a master, or have one. The caller casts the others."""
 
+    def fit_state(self, changes: Changes) -> None:
+        """After a cast: bring the state that the parameters already have into line with their new dtypes."""
+        widen_state(self.optimizer, changes)
+
     def align_masters(self, ranks: Ranks) -> None:
         """Give every rank the masters of rank 0. DDP does that for the weights only."""
 
@@ -164,15 +198,22 @@ class Adapter:
 
     def snapshot(self) -> Callable[[], None]:
         """Returns a function that undoes a `restore`. Loading writes to no tensor, so none is copied."""
-        optimizer = self.optimizer
-        state, groups = {**optimizer.state}, optimizer.param_groups
-        options = [{**group} for group in groups]
+        return snapshot(self.optimizer)
 
-        def undo() -> None:
-            optimizer.state, optimizer.param_groups = defaultdict(dict, state), groups
-            copy_options(options, optimizer)
 
-        return undo
+@torch.no_grad()
+def _round_into_grad(param: Tensor, true: Tensor | None, decision: Decision) -> None:
+    """Give a half parameter without a master its true gradient, rounded once. None makes it from `.grad`."""
+    if true is None:
+        assert param.grad is not None
+        true = param.grad.float().coalesce() if param.grad.is_sparse else param.grad.float()
+        multiply_gradients([param], {id(param): true}, decision.multiplier, decision.limit)
+    if decision.norm > (largest := torch.finfo(param.dtype).max):
+        entries = sparse_values(true) if true.is_sparse else shards.local(true)
+        if (entries.abs() > largest).any():
+            log_once(f"a true gradient was cut to {largest:g} to fit {param.dtype}; clip it, or use masters")
+            entries.clamp_(-largest, largest)
+    param.grad = true.to(param.dtype)
 
 
 def copy_options(groups: list[dict[str, Any]], optimizer: Optimizer) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep.common.torch_private import step_is_hooked
+from surestep.common.torch_private import mark_stepped, step_is_hooked
 from surestep.optim.adapters.base import GradientTables, placed
 from surestep.optim.adapters.masters import MasterAdapter, masters_put_in, masters_taken_out
 from surestep.optim.adapters.saved import Saved, load, save
@@ -29,6 +29,11 @@ def request_for(
 class FusedAdapter(MasterAdapter):
     checks_repeats = True
     optimizer: Fused
+
+    def mark_stepped(self) -> None:
+        mark_stepped(self.optimizer)
+        if self.wrapper:
+            mark_stepped(self.wrapper.outer)
 
     def gather(self, held: Held) -> GradientTables:
         """This makes the state that is missing, and refuses what cannot be updated, before anything moves."""

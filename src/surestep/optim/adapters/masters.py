@@ -8,15 +8,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep.common.dtypes import HALF
-from surestep.common.torch_private import mark_stepped
 from surestep.kernels.records import Decision
 from surestep.optim.adapters.base import Adapter, GradientTables
-from surestep.optim.adapters.saved import Saved, load
+from surestep.optim.adapters.saved import Saved, load, save
 from surestep.optim.averaging import Stored
 from surestep.optim.base import MASTER, Changes, MasterOptimizer, StepRequest, laid_out_like
 from surestep.optim.gradients import shown_as_grad
-from surestep.optim.interception import arguments_reach
+from surestep.optim.interception import arguments_reach, own_method
 from surestep.optim.masters import MasterWeights
+from surestep.optim.stand_ins import MASTERS, masters_apart, with_masters_apart
 from surestep.optim.storage import untied
 from surestep.parallel.ranks import Ranks
 
@@ -107,10 +107,6 @@ class MasterWeightsAdapter(MasterAdapter):
     def stands_for(self, optimizer: Optimizer) -> bool:
         return optimizer is self.optimizer or optimizer is self.optimizer.optimizer
 
-    def mark_stepped(self) -> None:
-        mark_stepped(self.optimizer)
-        mark_stepped(self.optimizer.optimizer)
-
     def drop_working_masters(self) -> None:
         for param in self.parameters():
             self.set_master(param, None)
@@ -122,11 +118,17 @@ class MasterWeightsAdapter(MasterAdapter):
                 self.set_master(param, loaded if param.dtype in HALF else None)
 
     def save(self) -> Saved:
-        return masters_taken_out(super().save())
+        packed = own_method(self.optimizer, "state_dict")()
+        if not (isinstance(packed, Mapping) and MASTERS in packed):
+            return masters_taken_out(save(self.optimizer, packed))
+        (packed, masters), params = masters_apart(packed), self.parameters()
+        return save(self.optimizer, packed)._replace(masters={params[at]: masters[at] for at in masters})
 
     def restore(self, saved: Saved, names: Mapping[Tensor, str], recast: Collection[Tensor]) -> None:
-        saved = masters_put_in(saved.as_torch_stores_it(names), recast, can_split=False)
-        load(self.optimizer, saved, keep_dtypes=set(self.parameters()) - {*recast})
+        entries = masters_put_in(saved._replace(state={}), recast, can_split=False).state
+        masters = {at: entries[p][MASTER] for at, p in enumerate(self.parameters()) if p in entries}
+        keep = set(self.parameters()) - {*recast}
+        load(self.optimizer, saved.as_torch_stores_it(names), keep, lambda s: with_masters_apart(s, masters))
 
     def snapshot(self) -> Callable[[], None]:
         undo_state, masters = super().snapshot(), {param: self.master(param) for param in self.parameters()}

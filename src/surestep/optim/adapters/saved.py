@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep.optim.base import parameters
+from surestep.optim.foreign import has_torch_layout, states
 from surestep.optim.interception import own_method
 from surestep.optim.storage import SEED, decoded
 
 # These say how an update is computed, not what it is, so the resumed run keeps its own.
 _NOT_SAVED = "params", "param_names", "foreach", "fused", "capturable", "differentiable"
+
+# In `Saved.other`: a state dict whose layout is not torch's, and which is therefore kept in one piece.
+WHOLE = "whole state dict"
 
 
 class SavedGroup(NamedTuple):
@@ -38,8 +42,13 @@ class Saved(NamedTuple):
         return self._replace(state=state)
 
 
-def save(optimizer: Optimizer, packed: Mapping[str, Any], storage_options: Collection[str] = ()) -> Saved:
+def save(optimizer: Optimizer, packed: Any, storage_options: Collection[str] = ()) -> Saved:
     """`packed` is the optimizer's state dict."""
+    if not (has_torch_layout(packed) and _sizes(packed["param_groups"]) == _sizes(optimizer.param_groups)):
+        kept = [{k: v for k, v in group.items() if k not in _NOT_SAVED} for group in optimizer.param_groups]
+        pairs = zip(optimizer.param_groups, kept, strict=True)
+        whole = [SavedGroup(list(group["params"]), options, {}) for group, options in pairs]
+        return Saved(whole, {}, {}, {}, {WHOLE: packed})
     other = {**packed}
     entries, groups, state = {**other.pop("state")}, [], {}
     for own, group in zip(optimizer.param_groups, other.pop("param_groups"), strict=True):
@@ -52,19 +61,34 @@ def save(optimizer: Optimizer, packed: Mapping[str, Any], storage_options: Colle
     return Saved(groups, state, {}, entries, other)
 
 
-def load(optimizer: Optimizer, saved: Saved, keep_dtypes: Collection[Tensor] = ()) -> None:
+def _sizes(groups: Any) -> list[int]:
+    return [len(group["params"]) for group in groups]
+
+
+def load(
+    optimizer: Optimizer,
+    saved: Saved,
+    keep_dtypes: Collection[Tensor] = (),
+    amend: Callable[[Any], Any] = lambda packed: packed,
+) -> None:
     """Call the optimizer's `load_state_dict`, and undo its casts in the state of `keep_dtypes`."""
+    load_state_dict = own_method(optimizer, "load_state_dict")
+    if WHOLE in saved.other:
+        load_state_dict(amend(saved.other[WHOLE]))
+        for own, group in zip(optimizer.param_groups, saved.groups, strict=True):
+            own.update(_options(own, group.options))
+        return
     keys = {param: key for key, param in enumerate(parameters(optimizer))}
     groups = [
         {**_options(own, group.options), "params": [keys[param] for param in own["params"]]}
         for own, group in zip(optimizer.param_groups, saved.groups, strict=True)
     ]
     entries = {key: saved.state[param] for param, key in keys.items() if param in saved.state}
-    packed = {**saved.other, "state": {**saved.shared, **entries}, "param_groups": groups}
-    own_method(optimizer, "load_state_dict")(packed)
-    for param in keep_dtypes:
-        if param in saved.state and param in optimizer.state:
-            optimizer.state[param] = _uncast(optimizer.state[param], saved.state[param])
+    load_state_dict(amend({**saved.other, "state": {**saved.shared, **entries}, "param_groups": groups}))
+    for state in states(optimizer):
+        for param in keep_dtypes:
+            if param in saved.state and param in state:
+                state[param] = _uncast(state[param], saved.state[param])
 
 
 def _options(own: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:

@@ -71,10 +71,11 @@ class ZeroAdapter(Adapter):
             super().apply(gradients, decision)
 
     def with_masters(self, changes: Changes) -> Adapter:
-        if not self.keeps_masters and any_half(self.parameters(), changes):
+        if self.inner.needs_masters and not self.keeps_masters and any_half(self.parameters(), changes):
             raise ValueError(
                 "optimizer: masters made outside a ZeroRedundancyOptimizer would be whole on every rank; for "
-                "half parameters, give it optimizer_class=surestep.AdamW, Adam or SGD"
+                "half parameters, give it optimizer_class=surestep.AdamW, Adam or SGD, or pass "
+                "foreign_masters=False"
             )
         return self
 
@@ -118,6 +119,9 @@ class ZeroAdapter(Adapter):
         for param in split:
             if (dtype := changes.get(param, param.dtype)) != param.dtype:
                 param.data = rounded(param, param.detach(), dtype)
+
+    def fit_state(self, changes: Changes) -> None:
+        self.inner.fit_state(changes)
 
     def share_full_values(self, ranks: Ranks, values: Mapping[Tensor, Tensor]) -> None:
         halves = [param for param in self.parameters() if param.dtype in HALF and param in values]
