@@ -22,7 +22,7 @@ from surestep.common.dtypes import HALF
 from surestep.common.quantized import quantized
 from surestep.common.torch_private import REPLICATE, RunningNorm, eager, enclosing_ddp
 from surestep.errors import count, log, log_once, positive
-from surestep.loss_scale import LossScale, Scaler
+from surestep.loss_scale import LossScale, Scaler, rule_of
 from surestep.optim.adapters import Adapter, adapt_all
 from surestep.optim.base import laid_out_like, refuse_shared
 from surestep.optim.fused import Group, check_range
@@ -52,6 +52,7 @@ __all__ = [  # noqa: RUF022
     "Judgement",
     "find_overflow",
     "Scaler",
+    "rule_of",
     "RunningStats",
     # Optimizers
     "adapter_for",

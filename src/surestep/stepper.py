@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from surestep.checkpoint.state import gather, restore
+from surestep.checkpoint.trainer import join_trainer
 from surestep.errors import count, log
 from surestep.loop import Loop
 from surestep.loss_scale import LossScale
@@ -77,6 +78,7 @@ class Stepper:
             loss_scale=take_over(module, adapters, loss_scale),
             max_skips=max_skips,
         )
+        join_trainer(self._core)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED and "_core" in vars(self):

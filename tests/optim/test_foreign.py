@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import surestep
+from surestep.host_api import EmbeddedStepper
 from tests.support import ranks
 from tests.support.foreign import Tables, in_train_mode, make
 from tests.support.steppers import Point, assert_identical, value
@@ -184,6 +185,20 @@ def test_a_state_dict_of_any_shape_resumes_but_not_in_another_order(shape, preci
     assert (value(resumed, "a"), value(resumed, "b")) == (1 - 4 * TINY, -2)
     with pytest.raises(surestep.CheckpointError, match=r"Shaped knows its parameters by position"):
         surestep.load(tmp_path / "run.pt", shaped(shape, precision, lambda params: params[::-1])[1])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16-true"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_state_dict_of_any_shape_carries_the_stepper_for_a_trainer(shape, precision):
+    (model, stepper), (other, resumed) = shaped(shape, precision), shaped(shape, precision)
+    for each in stepper, resumed:
+        EmbeddedStepper(each, each.optimizers[0])
+    stepper.step(model(a=TINY, b=1))
+    other.load_state_dict(model.state_dict())
+    resumed.optimizers[0].load_state_dict(copy.deepcopy(stepper.optimizers[0].state_dict()))
+    resumed.step(other(a=TINY, b=1))
+    assert (value(resumed, "a"), resumed.updates) == (1 - 2.5 * TINY, 2)
+    assert all("surestep" not in each.optimizers[0].param_groups[0] for each in (stepper, resumed))
 
 
 def test_an_optimizers_own_entry_called_master_is_left_alone(tmp_path):

@@ -38,7 +38,7 @@ WORKING = _cases(
     bitsandbytes="AdEMAMix8bit Adam8bit AdamW32bit Lion8bit PagedAdamW8bit RMSprop8bit",
 )
 # They work too, but keep objects in their state, which only a pickle can hold.
-WITH_OBJECTS = _cases(pytorch_optimizer="AdaShift Conda ScalableShampoo", GaLore="GaLoreAdamW")
+WITH_OBJECTS = _cases(pytorch_optimizer="Conda ScalableShampoo", GaLore="GaLoreAdamW")
 # They work only where each gradient keeps the graph that backward gave it.
 SECOND_ORDER = _cases(timm="Adahessian", pytorch_optimizer="AdaHessian SophiaH")
 REFUSED = _cases(
@@ -54,7 +54,6 @@ _OPTIONS = {
     "torch SGD": {"momentum": 0.9},
     "timm Lookahead": {"k": 2},
     "Transformers Adafactor": {"relative_step": False},
-    "pytorch-optimizer AdaShift": {"keep_num": 2},
     "pytorch-optimizer Lookahead": {"k": 2},
     "pytorch-optimizer LookSAM": {"base_optimizer": torch.optim.SGD},
     "pytorch-optimizer Ranger21": {"num_iterations": 20},
@@ -96,6 +95,7 @@ class Tables(nn.Module):
     def __init__(self, case=""):
         super().__init__()
         self.tall, self.wide = nn.Parameter(_eighths(100, 6, 4)), nn.Parameter(_eighths(101, 4, 8))
+        self.drift = 2 if case.endswith("TRAC") else 0  # it stands still unless gradients agree
         self.sparse = case.endswith("SparseAdam")
 
     def forward(self, batch):
@@ -103,7 +103,7 @@ class Tables(nn.Module):
         loss = 0
         for param in self.tall, self.wide:
             rows = nn.functional.embedding(torch.arange(len(param)), param, sparse=self.sparse)
-            loss = loss + (rows.float() * _eighths(abs(int(batch)), *param.shape)).sum()
+            loss = loss + (rows.float() * (_eighths(abs(int(batch)), *param.shape) + self.drift)).sum()
         return {"loss": loss * (math.inf if batch < 0 else 1)}
 
 

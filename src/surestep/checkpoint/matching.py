@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from surestep.common.fabric import FORWARD_CHILD
 from surestep.common.names import state_names
 from surestep.errors import CheckpointError, listing
 
@@ -57,6 +58,8 @@ class Names:
             self.of.setdefault(tensor, name)
 
     def current(self, name: str) -> str:
+        if name not in self.tensors:  # release 0.1.0 saved Fabric's wrapper in the names
+            name = name.replace(f"{FORWARD_CHILD}.", "")
         return self.of[self.tensors[name]] if name in self.tensors else name
 
     def rekeyed(self, saved: Mapping[str, Any]) -> dict[str, Any]:

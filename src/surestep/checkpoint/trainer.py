@@ -8,7 +8,8 @@ window, and `optimizer.load_state_dict()` puts them back.
 
 - They travel as one more option of the first group, `param_groups[0]["surestep"]`. Every optimizer keeps
   the options that it loads, so a load may come before the stepper exists, and even before the model is
-  cast: the state waits there. Stock torch loads such a checkpoint too.
+  cast: the state waits there. Stock torch loads such a checkpoint too. A state dict in another layout has
+  them wherever it has that group, and one with no groups has them at its top.
 - The moments stay where the optimizer has them, and are not stored twice.
 - Saving is no collective. Loading is one: every rank loads rank 0's state dict, and if that came first,
   every rank builds its `TrainerCheckpoint` at the same point.
@@ -18,17 +19,21 @@ window, and `optimizer.load_state_dict()` puts them back.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
 from torch.optim import Optimizer
 
 from surestep.checkpoint import header
+from surestep.checkpoint.matching import match_kinds
 from surestep.checkpoint.renaming import renamed
 from surestep.checkpoint.state import gather, restore
 from surestep.errors import CheckpointError, log
 from surestep.optim.base import MASTER
-from surestep.optim.interception import intercept
+from surestep.optim.foreign import has_torch_layout
+from surestep.optim.interception import intercept, own_method
+from surestep.optim.stand_ins import MASTERS, with_masters_apart
 from surestep.training.core import Core
 
 KEY = "surestep"
@@ -40,7 +45,8 @@ _TALLIES = "loss", "weight", "overflows", "passes", "metrics"
 class TrainerCheckpoint:
     """Keeps a stepper's state in the state dict of `optimizer`, in place of any earlier stepper's.
 
-    `optimizer` is the stepper's only one, or the one inside its `MasterWeights`.
+    `optimizer` is one of the stepper's, or the one inside its `MasterWeights`. The trainer saves any others
+    beside it.
 
     Attributes:
         extra: The integration's own state, as plain values. It is saved too, and replaced by a load.
@@ -48,8 +54,7 @@ class TrainerCheckpoint:
     """
 
     def __init__(self, core: Core, optimizer: Optimizer) -> None:
-        (adapter,) = core.adapters
-        if not adapter.stands_for(optimizer):
+        if not any(adapter.stands_for(optimizer) for adapter in core.adapters):
             raise ValueError("optimizer: it is not the stepper's, so its state dict cannot stand for both")
         self._core, self.loaded = core, False
         self.extra: dict[str, Any] = {}
@@ -63,9 +68,13 @@ class TrainerCheckpoint:
         self._take()
 
     @staticmethod
-    def is_in(state_dict: dict[str, Any]) -> bool:
+    def is_in(state_dict: Any) -> bool:
         """Whether an optimizer's state dict has a stepper's state in it."""
-        return KEY in state_dict["param_groups"][0]
+        if has_torch_layout(state_dict):
+            return KEY in state_dict["param_groups"][0]
+        if isinstance(state_dict, Mapping):
+            return KEY in state_dict or TrainerCheckpoint.is_in(list(state_dict.values()))
+        return isinstance(state_dict, list | tuple) and any(map(TrainerCheckpoint.is_in, state_dict))
 
     @staticmethod
     def waiting_extra(optimizer: Optimizer) -> dict[str, Any]:
@@ -77,8 +86,13 @@ class TrainerCheckpoint:
 
     def with_masters(self, stock: dict[str, Any]) -> dict[str, Any]:
         """A stock optimizer's state dict with the current masters added, so that loading it keeps them."""
-        here, state = self._core.adapters[0].optimizer.state_dict()["state"], stock["state"]
-        masters = {key: {MASTER: entry[MASTER]} for key, entry in here.items() if MASTER in entry}
+        here = own_method(self._core.adapters[0].optimizer, "state_dict")()
+        if MASTERS in here:
+            return with_masters_apart(stock, here[MASTERS])
+        if not has_torch_layout(here):
+            return stock
+        state, entries = stock["state"], {k: v for k, v in here["state"].items() if isinstance(v, dict)}
+        masters = {key: {MASTER: entry[MASTER]} for key, entry in entries.items() if MASTER in entry}
         return stock | {"state": state | {key: entry | state.get(key, {}) for key, entry in masters.items()}}
 
     def share(self) -> None:
@@ -102,24 +116,54 @@ class TrainerCheckpoint:
         loss, micro_batches = self._shared_at  # each window makes a new tensor for its loss
         return loss is self._core.window.loss and micro_batches == self._core.window.micro_batches
 
-    def _save(self) -> dict[str, Any]:
+    def _save(self) -> Any:
         state = gather(self._core)
-        packed: dict[str, Any] = self._own_save()
-        if self._optimizer is self._core.adapters[0].optimizer:
-            state["optimizers"] = None  # only a foreign one needs a copy: its load rounds the moments
+        if not self._load_may_round():
+            state["optimizers"] = None
         shared = state["window"] is not None and self._is_shared()
         if state["window"] and self._ranks.size > 1 and not shared:
             _drop_window(state, "only one rank was asked to save it")
-        packed["param_groups"][0][KEY] = {
+        carried = {
             "format": _FORMAT,
             "stepper": state,
             "ranks": deepcopy(self._tallies) if shared else [],
             "extra": deepcopy(self.extra),
         }
-        return packed
+        return self._saved_with(carried)
 
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        self._own_load(state_dict)
+    def _load_may_round(self) -> bool:
+        """Whether a foreign optimizer may load past its masters: it is saved bare, or gets them later."""
+        adapters = self._core.adapters
+        bare = all(adapter.optimizer is not self._optimizer for adapter in adapters)
+        return bare or any(adapter.wrapper and adapter.masters_are_outside for adapter in adapters)
+
+    def _saved_with(self, carried: dict[str, Any]) -> Any:
+        """The optimizer's own state dict, with `carried` in its first group."""
+        packed = self._own_save()
+        if has_torch_layout(packed):
+            first, *others = packed["param_groups"]
+            return {**packed, "param_groups": [{**first, KEY: carried}, *others]}
+        group = self._optimizer.param_groups[0]  # only the optimizer knows where it puts that
+        try:
+            group[KEY] = carried
+            packed = self._own_save()
+        finally:
+            del group[KEY]
+        if self.is_in(packed):
+            return packed
+        if not isinstance(packed, Mapping):
+            raise CheckpointError(
+                f"{type(self._optimizer).__name__}: its state dict has no groups and is no dict, so it "
+                "cannot carry the loss scale and the counters; have its state_dict() give a dict"
+            )
+        return {**packed, KEY: carried}
+
+    def _load(self, state_dict: Any) -> None:
+        if isinstance(state_dict, Mapping) and KEY in state_dict:
+            self._own_load({key: value for key, value in state_dict.items() if key != KEY})
+            self._optimizer.param_groups[0][KEY] = state_dict[KEY]
+        else:
+            self._own_load(state_dict)
         self._take()
 
     def _take(self) -> None:
@@ -135,12 +179,30 @@ class TrainerCheckpoint:
             own = saved["ranks"][self._ranks.rank]
             state |= {"window": state["window"] | own["window"], "agreement": own["agreement"]}
         state["masters"] = here["masters"] | state["masters"]
-        now = here["optimizers"][0]
-        state["optimizers"] = [_with_options(state["optimizers"][0], now) if state["optimizers"] else now]
+        records = state["optimizers"] or here["optimizers"]
+        match_kinds("optimizers", [adapter.kind for adapter in self._core.adapters], records)
+        state["optimizers"] = [
+            _with_options(record, now) if adapter.stands_for(self._optimizer) else record
+            for adapter, record, now in zip(self._core.adapters, records, here["optimizers"], strict=True)
+        ]
         restore(self._core, state)
         self.extra, self.loaded = saved["extra"], True
         if state["window"]:
             self._mark_shared(saved["ranks"])
+
+
+def join_trainer(core: Core) -> None:
+    """Put the stepper's state into Accelerate's `save_state` and Fabric's `save`, if it is under one."""
+    wrappers = [adapter.wrapper for adapter in core.adapters if adapter.wrapper]
+    if not wrappers:
+        return
+    if core.engine.shards or any(adapter.partitions is not None for adapter in core.adapters):
+        log.warning(
+            "%s's own checkpoint of a sharded optimizer lacks the stepper's state; use surestep.save",
+            wrappers[0].trainer,
+        )
+        return
+    TrainerCheckpoint(core, wrappers[0].inner)  # the optimizer keeps it alive
 
 
 def _check(saved: Any) -> None:

@@ -13,29 +13,25 @@ from surestep.common.torch_private import COMPILED_CHILD
 _REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
-def _walk(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
-    """Every path to every module: its prefix in the state dict, our prefix for it, and the module."""
+def _walk(model: nn.Module) -> Iterator[tuple[tuple[str, str], str, nn.Module]]:
+    """Every path to every module: torch's prefix and the state dict's, our prefix, and the module."""
     seen: dict[str, tuple[str, str, nn.Module, nn.Module | None]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        theirs, ours, awaited = "", "", None  # `awaited` is the user's model, inside Fabric's wrapper
+        key, prefix, awaited = "", "", None  # `awaited` is the user's model, inside Fabric's wrapper
         if path:
             parent_path, _, child = path.rpartition(".")
-            if parent_path not in seen:
-                continue
-            theirs, ours, parent, awaited = seen[parent_path]
+            key, prefix, parent, awaited = seen[parent_path]
             if awaited is None:
                 wrapped = child == COMPILED_CHILD or (child == "module" and isinstance(parent, _REPLICATORS))
-                theirs, ours = f"{theirs}{child}.", ours if wrapped else f"{ours}{child}."
-            elif child == ORIGINAL_CHILD:
-                continue
+                key, prefix = f"{key}{child}.", prefix if wrapped else f"{prefix}{child}."
         awaited = getattr(module, ORIGINAL_CHILD) if is_fabric_module(module) else awaited
-        seen[path] = theirs, ours, module, None if module is awaited else awaited
-        yield theirs, ours, module
+        seen[path] = key, prefix, module, None if module is awaited else awaited
+        yield (f"{path}." if path else "", key), prefix, module
 
 
 def owners(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Parameter]]:
     """Every name of every parameter, with the module that holds it. A tied one comes once per name."""
-    for _, prefix, module in _walk(model):
+    for prefix, module in dict.fromkeys((prefix, module) for _, prefix, module in _walk(model)):
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             yield prefix + name, module, parameter
 
@@ -57,8 +53,8 @@ def parameter_names(model: nn.Module) -> dict[Tensor, str]:
 
 
 def state_names(model: nn.Module, keys: Sequence[str]) -> list[str]:
-    """Our name for each of the keys of `model.state_dict()`."""
-    ours = {theirs: prefix for theirs, prefix, _ in _walk(model)}
+    """Our name for each of the keys of `model.state_dict()`, or for torch's names of its tensors."""
+    ours = {each: prefix for theirs, prefix, _ in _walk(model) for each in theirs}
 
     def rename(key: str) -> str:
         cut = key.rfind(".") + 1

@@ -24,8 +24,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers.utils import is_sagemaker_mp_enabled
 
-from surestep import DynamicLossScale, Stepper
-from surestep.host_api import NAMESAKES, EmbeddedStepper, LossScale, adapter_for, check_options, count
+from surestep import Stepper
+from surestep.host_api import (
+    NAMESAKES,
+    EmbeddedStepper,
+    LossScale,
+    adapter_for,
+    check_options,
+    count,
+    rule_of,
+)
 
 __all__ = ["Trainer"]
 
@@ -145,7 +153,7 @@ class Trainer(transformers.Trainer):
         model, loader = super()._prepare_for_training(*args, **kwargs)
         loss_scale = self._loss_scale
         if loss_scale == "auto" and self.accelerator.scaler is not None:
-            loss_scale = _in_place_of(self.accelerator.scaler)
+            loss_scale = rule_of(self.accelerator.scaler)  # which stays idle
         self._embedded = self._guarded().attach(model, loss_scale=loss_scale, max_skips=self._max_skips)
         self.stepper = self._embedded.stepper
         self.stepper.accumulate = self.args.gradient_accumulation_steps
@@ -176,14 +184,6 @@ class Trainer(transformers.Trainer):
 def _is_unlabelled(batch: Any) -> bool:
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     return isinstance(labels, Tensor) and bool((labels == _NO_LABEL).all())
-
-
-def _in_place_of(scaler: torch.amp.GradScaler) -> DynamicLossScale:
-    """Accelerate's scaler stays idle, but it may have loaded a stock checkpoint's scale."""
-    scale = min(max(scaler.get_scale(), DynamicLossScale.min_scale), DynamicLossScale.max_scale)
-    return DynamicLossScale(
-        scale, scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()
-    )
 
 
 def _refuse_arguments(args: transformers.TrainingArguments) -> None:

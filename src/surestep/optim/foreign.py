@@ -49,9 +49,10 @@ def states(optimizer: Optimizer) -> list[dict[Any, Any]]:
 def refuse_unguardable(optimizer: Optimizer) -> None:
     """Raise if the gradient in `.grad` is not what this optimizer, or one inside it, would step from."""
     for each in family(optimizer):
-        for mark in _marks(type(each)) or _UNGUARDABLE.keys() & vars(each):
+        kind: type = type(each)
+        for mark in _marks(kind) or _UNGUARDABLE.keys() & vars(each):
             why, advice = _UNGUARDABLE[mark]
-            raise ValueError(f"optimizer: {type(each).__name__} cannot be guarded, since {why}; {advice}")
+            raise ValueError(f"optimizer: {kind.__name__} cannot be guarded, since {why}; {advice}")
 
 
 @cache

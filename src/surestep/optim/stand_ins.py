@@ -54,7 +54,8 @@ class StandIns:
         """Keep the masters in this dict, and make the optimizer's own methods work on them."""
         self.masters = _masters_of[self.optimizer] = masters
         for member in family(self.optimizer):
-            for name in _own_methods(type(member)):
+            kind: type = type(member)
+            for name in _own_methods(kind):
                 vars(member).setdefault(name, _OnMasters(self.optimizer, member, name))
         for name in "state_dict", "load_state_dict":
             vars(self.optimizer).setdefault(name, _OnMasters(self.optimizer, self.optimizer, name))

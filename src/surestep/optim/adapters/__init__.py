@@ -47,7 +47,7 @@ __all__ = [
 
 def adapt(optimizer: Optimizer, foreign_masters: bool = True) -> Adapter:
     if wrapper := wrapper_of(optimizer):
-        adapter = adapt(*optimizer_list([wrapper.inner]), foreign_masters=foreign_masters)
+        adapter = adapt(optimizer_list(wrapper.inner)[0], foreign_masters)
         adapter.wrapper = wrapper
         return adapter
     if isinstance(optimizer, Fused):

@@ -53,6 +53,7 @@ class Adapter:
     checks_repeats = False  # whether the optimizer itself refuses a parameter that is listed twice
     copies_on_load = False  # whether its `load_state_dict` copies the tensors that it is given
     keeps_masters = False
+    masters_are_outside = False  # in a `MasterWeights`, of which the optimizer itself knows nothing
     needs_masters = True  # for half parameters, unless its user has said otherwise
     partitions: int | None = None  # the number of ranks that its state is divided among, if it is
     second_order = False  # whether its `step` differentiates the gradients

@@ -102,6 +102,7 @@ def masters_put_in(saved: Saved, recast: Collection[Tensor], can_split: bool) ->
 
 
 class MasterWeightsAdapter(MasterAdapter):
+    masters_are_outside = True
     optimizer: MasterWeights
 
     def stands_for(self, optimizer: Optimizer) -> bool:
