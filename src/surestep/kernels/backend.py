@@ -67,4 +67,4 @@ class Backend(Protocol):
         """
 
     def restore(self, buffers: Sequence[Tensor], saved: Sequence[Tensor], decision: Tensor) -> None:
-        """Put saved values back: all of them after a skip, else those that are no longer finite."""
+        """Restore the saved values: everywhere after a skip, or else where a buffer is not finite."""

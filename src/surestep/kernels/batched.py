@@ -18,7 +18,7 @@ Tensors = list[Tensor]
 BATCH = 1 << 22  # elements in one round of foreach operations, which bounds the temporaries
 _JOINED = 1 << 18  # elements up to which small tensors are copied into one, to share an operation
 _ROW = 512  # elements in one fp32 norm. torch's is off by percents on a whole large tensor
-_TINY = 1e-20  # beside a sum above this, what has underflowed in fp32 does not count
+_TINY = 1e-20  # in a sum above this, the terms that underflowed in fp32 are negligible
 
 
 def batches(rows: Iterable[int], tensors: Sequence[Tensor], most: int) -> Iterator[list[int]]:
@@ -129,7 +129,7 @@ def powers(pieces: Tensors, norm_type: float, limit: float) -> Tensor:
         found = sums(_matrices(pieces), bound)
         if _TINY < found.max() < math.inf:
             return found
-        dtype = torch.promote_types(pieces[0].dtype, torch.float64)  # the squares may only be outside fp32
+        dtype = torch.promote_types(pieces[0].dtype, torch.float64)  # the squares may just exceed fp32
         return sums((rows.cpu().to(dtype) for rows in _matrices(pieces)), bound)
 
     whole = column(math.inf)
@@ -137,7 +137,7 @@ def powers(pieces: Tensors, norm_type: float, limit: float) -> Tensor:
 
 
 def heal(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
-    """`healed`, in place. Weights are seldom written, and looking for that is much quicker than healing."""
+    """`healed`, in place. Weights are seldom edited, so it first looks for edits, which is quicker."""
     if not (rows := [row for row, weight in enumerate(weights) if weight.numel()]):
         return
     runs = list(batches(rows, weights, _JOINED))

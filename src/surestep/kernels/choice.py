@@ -84,7 +84,7 @@ def _dense(tensor: Tensor) -> bool:
 
 
 def _obstacle(tensor: Tensor, first: Tensor, kernels: Backend) -> str | None:
-    """What keeps a kernel from walking `tensor` as flat memory, in step with `first`."""
+    """Why a kernel cannot read `tensor` as flat memory in the same order as `first`, or None."""
     if type(tensor) not in PLAIN_TYPES:
         return f"tensors of class {type(tensor).__name__}"
     if tensor.layout != torch.strided:

@@ -57,19 +57,19 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def noise_for(param: Tensor, seed: Tensor, step: Tensor) -> Tensor:
-    """One hash for each block, which an odd multiplier for each element keeps uniform."""
+    """Random bits: one hash for each block, times a different odd number for each element."""
     key = _mix(_mix(seed) + step.int())
     blocks, places = (torch.arange(n, device=param.device) for n in (-(-param.numel() // SCALED), SCALED))
     return _unblocked(_mix(blocks.int() ^ key)[:, None] * (1 + places * STRIDE).int(), param)
 
 
 def healed(master: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """The full value of a half weight. One that its master no longer rounds to was written, and wins."""
+    """The full value of a half weight: its master, or the weight itself where that has been edited."""
     return torch.where(master.to(weight.dtype) == weight, master, weight.to(master.dtype), out=out)
 
 
 def _bf16(x: Tensor, carry: Tensor | int) -> Tensor:
-    """The top half of the bits after a carry, which would turn some NaNs into zeros or infinities."""
+    """Add `carry` to the bits and keep the top half. NaNs are kept apart, or some would become numbers."""
     return torch.where(x == x, (_bits(x) + carry) >> 16, 0x7FC0).short().view(torch.bfloat16)
 
 
@@ -79,7 +79,7 @@ def split(master: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def joined(weight: Tensor, residue: Tensor) -> Tensor:
-    """A weight that was set to zero or infinity can make a NaN with its old residue, and then wins."""
+    """The fp32 master. A weight set to 0 or infinity can give NaN with its old residue, and is used alone."""
     master = _floats(_bits(weight) + residue)
     return torch.where(master == master, master, weight.float())
 
@@ -115,7 +115,7 @@ def load(name: str, values: Tensor, extra: Tensor | None) -> Tensor:
 
 
 def store(name: str, x: Tensor, values: Tensor, extra: Tensor | None, noise: Tensor | None) -> None:
-    """Store what `load` gave, and has been updated in place since."""
+    """Store `x`, which `load` returned and the rule has updated in place."""
     if name == "bf16_split":
         assert extra is not None
         weight, residue = split(x)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Integers = NDArray[np.int64]
 
-CHUNK = 16384  # elements behind one partial sum
+CHUNK = 16384  # elements in one partial sum
 _UNMAPPED = 1 << 22  # no memory lies below this address
 
 # Unbound, for `map`: these run for every tensor at every update, and set the speed of small models.
@@ -32,7 +32,7 @@ device_of = attrgetter("device")
 
 
 def addresses(tensors: Sequence[Tensor], elements: int = 0) -> Integers:
-    """Where the tensors are now. Nothing tells of a move, so this is asked before every launch.
+    """The tensors' addresses. torch does not report a move, so they are read before every launch.
 
     The address of a view into freed storage is its offset. Asking each tensor for its storage would be slow,
     so only those are asked whose address could be an offset into a flat buffer for so many `elements`.

@@ -72,7 +72,7 @@ def from_bf16(words: Any, at: Block) -> Any:
 
 @inline
 def carried(x: Any, carry: Any, at: Block) -> Any:
-    """The top half of the bits after a carry, which must not reach a NaN's: that could make it a zero.
+    """Add `carry` to the bits and keep the top half. A NaN gets no carry, which could turn it into zero.
 
     A NaN takes its bits from an operand, so in a narrow block its low half is 0, and nothing is carried.
     """

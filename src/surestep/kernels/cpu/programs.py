@@ -87,7 +87,7 @@ _STREAMS = 4  # places in a chunk that are read side by side. One alone leaves b
 
 @cache
 def measure(gradient: str, norm_type: float, clamped: bool) -> Any:
-    """Shares the limit of clipping by value, and writes the chunk's two partial sums."""
+    """Write the chunk's two partial sums. `shared` has the limit of clipping by value."""
     load, narrow = FORMATS[gradient].load, gradient in NARROW
     take, finish, power = NORMS[norm_type]
 
@@ -126,10 +126,9 @@ def follow(weight: Any, address: int, rate: float, at: Block) -> None:
 
 @cache
 def apply(layout: Layout, clamps: bool) -> Any:
-    """Shares the multiplier, the limit and the average's rate, then a row of options for each group.
+    """Update the chunk. `shared` has the multiplier, the limit, the average's rate, then the groups' rows.
 
-    The step is already counted. Without `clamps` it ignores the limit. The lean layouts are bound by
-    arithmetic, so there that saves time.
+    The step is already counted. Without `clamps` the limit is ignored, which speeds up the lean layouts.
     """
     code, load_gradient = code_for(layout), FORMATS[layout.gradient].load
     width, columns = len(layout.formula.fields), MOMENTS + 2 * len(layout.moments) + layout.averaged
@@ -185,7 +184,7 @@ def average(weight: str) -> Any:
 
 @cache
 def count_step() -> Any:
-    """Run once for each row, not for each chunk."""
+    """Add 1 to a step count. It runs once for each row, not for each chunk."""
 
     def run(row: Any, start: int, stop: int, shared: Any, out: Any) -> None:
         float_at(row[STEP])[0] += 1
@@ -197,7 +196,7 @@ def count_step() -> Any:
 
 @cache
 def add(gradient: str) -> Any:
-    """Shares the factor. A row is a gradient, its sum, and whether to overwrite the sum."""
+    """Add a gradient to its sum. `shared` has the factor, and a row's tag says to overwrite the sum."""
     load = FORMATS[gradient].load
 
     def run(row: Any, start: int, stop: int, shared: Any, out: Any) -> None:

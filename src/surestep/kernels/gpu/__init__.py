@@ -111,7 +111,7 @@ def _with_options(pointers: Integers, values: list[float], device: torch.device)
 
 
 def _restorable(buffer: Tensor, saved: Tensor) -> tuple[torch.device, torch.dtype | None]:
-    """Where a pair lies, and its dtype if the kernel can walk it."""
+    """A pair's device, and its dtype if the kernel can run on it."""
     plain = type(buffer) in PLAIN_TYPES and buffer.is_contiguous() and saved.is_contiguous()
     alike = buffer.nbytes == saved.nbytes and buffer.dtype == saved.dtype and buffer.device == saved.device
     return buffer.device, buffer.dtype if plain and alike and buffer.dtype in _BITS else None
@@ -129,7 +129,7 @@ class GPU:
         return None
 
     def _chunks(self, shape: Shape) -> Tensor:
-        """A shape's chunks on its device. Another stream could not tell when they arrive, so it asks anew."""
+        """A shape's chunks on its device. A new stream uploads them again, or it might read them early."""
         stream, known = stream_of(shape.device), self._uploaded.get(shape)
         if known is None or known[0] != stream:
             known = self._uploaded[shape] = stream, _upload(shape.chunks, shape.device)

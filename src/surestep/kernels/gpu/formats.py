@@ -22,7 +22,7 @@ MIX_1, MIX_2, STRIDE = map(tl.constexpr, (*records.MIX, records.STRIDE))
 @triton.jit
 def at(address: tl.tensor, DTYPE: tl.constexpr, i: tl.tensor, mask: tl.tensor) -> tl.tensor:
     pointer = address.to(tl.pointer_type(DTYPE))
-    if mask is None:  # in bytes, and on the pointer: this is what buys 128-bit accesses
+    if mask is None:  # in bytes, and on the pointer: this allows 128-bit accesses
         pointer = tl.multiple_of(pointer, 16)
     return pointer + i
 
@@ -51,7 +51,7 @@ def float_of(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def carried(x: tl.tensor, carry: tl.tensor) -> tl.tensor:
-    """The top half of the bits after a carry, which would turn some NaNs into zeros or infinities."""
+    """Add `carry` to the bits and keep the top half. NaNs are kept apart, or some would become numbers."""
     return tl.where(x == x, (bits_of(x) + carry) >> 16, 0x7FC0).to(tl.int16)
 
 
