@@ -3,7 +3,7 @@
 from surestep import groups, moved  # noqa: F401
 from surestep.config import build
 from surestep.errors import CheckpointError, DivergenceError
-from surestep.functions import diagnose, load, save
+from surestep.functions import diagnose, export, load, save
 from surestep.insight.finding import Finding
 from surestep.kernels.choice import backend
 from surestep.loss_scale import DynamicLossScale
@@ -12,9 +12,11 @@ from surestep.optim.precision import cast
 from surestep.recording.recorder import Recorder
 from surestep.report import Outcome, Report
 from surestep.stepper import Stepper
+from surestep.training.ema import EMA
 from surestep.update.guard import guarded_step
 
 __all__ = [
+    "EMA",
     "SGD",
     "Adam",
     "AdamW",
@@ -31,6 +33,7 @@ __all__ = [
     "build",
     "cast",
     "diagnose",
+    "export",
     "groups",
     "guarded_step",
     "load",

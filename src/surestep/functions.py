@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from surestep.checkpoint import export as exporting
 from surestep.checkpoint import files
 from surestep.common.signals import uninterrupted
 from surestep.insight import diagnosis
@@ -36,6 +39,26 @@ def load(path: str | os.PathLike[str], stepper: Stepper | Sequence[Stepper]) -> 
     A damaged, foreign, newer or mismatched file raises `CheckpointError`, and changes nothing.
     """
     return uninterrupted(files.load, _path(path), _cores(stepper))
+
+
+def export(
+    path: str | os.PathLike[str],
+    stepper: Stepper,
+    *,
+    ema: bool = False,
+    frozen: bool = True,
+    dtype: torch.dtype = torch.float32,
+) -> None:
+    """Write the model's weights, from the masters, to one safetensors file. It is replaced atomically.
+
+    Args:
+        path: The file. With several ranks, all call this and rank 0 writes. Missing folders are made.
+        stepper: The one that trains the model.
+        ema: Write the average instead.
+        frozen: False leaves out the parameters that were never trained, as for LoRA.
+        dtype: Of the floating-point tensors.
+    """
+    exporting.export(_path(path), core_of(stepper), ema, frozen, dtype)
 
 
 def diagnose(stepper: Stepper, loss_fn: LossFunction[Batch], batch: Batch) -> Finding:

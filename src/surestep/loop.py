@@ -32,6 +32,7 @@ class Loop(Generic[Batch]):
     def run(self, batches: Iterable[Batch]) -> Iterator[Report]:
         core, window = self._core, self._window
         for batch, turn in turns(batches, self._ranks, lambda: core.accumulate - window.micro_batches):
+            core.refuse_reentry()  # here, since an error in a pass drops the window
             self._hold(batch, turn)
             self._micro_batch(batch, turn)
             if core.window_is_full:

@@ -21,6 +21,7 @@ from surestep.optim.adapters import adapt_all
 from surestep.optim.precision import Model, as_module
 from surestep.report import Report
 from surestep.training.core import Core
+from surestep.training.ema import EMA, ema_of
 from surestep.training.hooks import GradientHook
 from surestep.training.micro_batch import Batch, LossFunction
 from surestep.training.trainers import take_over
@@ -44,6 +45,7 @@ class Stepper:
         loss_scale: "auto" (dynamic with fp16, else none), None, a number, or a `DynamicLossScale`.
         max_skips: So many non-finite updates in a row raise `DivergenceError`.
         foreign_masters: False lets a foreign optimizer work on the half parameters themselves.
+        ema: Keeps an average of the weights: its decay, or an `EMA`.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class Stepper:
         loss_scale: LossScale = "auto",
         max_skips: int = 50,
         foreign_masters: bool = True,
+        ema: float | EMA | None = None,
     ) -> None:
         if reduction not in ("mean", "sum"):
             raise ValueError(f"reduction={reduction!r}: must be 'mean' or 'sum'")
@@ -77,6 +80,7 @@ class Stepper:
             scheduler=scheduler,
             loss_scale=take_over(module, adapters, loss_scale),
             max_skips=max_skips,
+            ema=ema_of(ema),
         )
         join_trainer(self._core)
 
@@ -205,9 +209,16 @@ class Stepper:
         """Call `fn({name: true gradient})` before each update with finite gradients. It may edit them."""
         return self._core.hooks.register(fn)
 
-    def fp32_weights(self) -> dict[str, Any]:
-        """A copy of the model's state dict at full precision, from the masters."""
-        return self._core.fp32_weights()
+    def use_ema(self) -> AbstractContextManager[None]:
+        """A block in which the model holds the average, for evaluation. Afterwards all is as before."""
+        return self._core.use_average()
+
+    def fp32_weights(self, *, ema: bool = False, frozen: bool = True) -> dict[str, Any]:
+        """A copy of the model's state dict at full precision, from the masters or from the average.
+
+        `frozen=False` leaves out the parameters that were never trained.
+        """
+        return self._core.weights(ema, frozen).copies()
 
     def state_dict(self) -> dict[str, Any]:
         """All but the model that is needed to go on exactly, by name. As in torch, the tensors are live."""

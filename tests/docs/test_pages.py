@@ -7,6 +7,7 @@ from operator import attrgetter
 from pathlib import Path
 
 import pytest
+import torch
 
 import surestep
 
@@ -61,4 +62,6 @@ def test_the_reference_has_every_public_name_with_its_real_arguments():
     assert rows.keys() == public - {"groups"}
     for name, listed in rows.items():
         if listed:
-            assert arguments(eval(f"lambda {listed}: None")) == arguments(attrgetter(name)(surestep)), name
+            assert arguments(eval(f"lambda {listed}: None", {"torch": torch})) == arguments(
+                attrgetter(name)(surestep)
+            ), name

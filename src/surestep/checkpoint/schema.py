@@ -76,6 +76,11 @@ class Agreement(TypedDict):
     wrappers: dict[str, list[bool]]
 
 
+class Average(TypedDict):
+    since: Count
+    averages: Tensors
+
+
 class State(TypedDict):
     format: Natural
     ranks: Natural
@@ -90,6 +95,7 @@ class State(TypedDict):
     running_stats: Tensors
     buffers: NotRequired[Tensors]
     agreement: NotRequired[Agreement]
+    ema: NotRequired[Average]
 
 
 class Model(TypedDict):

@@ -34,6 +34,8 @@ def _tables(trained: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
         yield f"optimizer{number}", record["state"]
     for part in ("gradients", "sums") if state["window"] else ():
         yield part, state["window"][part]
+    if "ema" in state:
+        yield "ema", state["ema"]["averages"]
 
 
 def _mapped(value: Any, key: str, change: Callable[[Any, str], Any]) -> Any:
@@ -61,8 +63,10 @@ def write(path: Path, ranks: Ranks, content: dict[str, Any], cores: Sequence[Cor
         return take(tensor, key) if tensor.ndim or shards.is_sharded(tensor) else tensor.to("cpu", copy=True)
 
     for number, (trained, core) in enumerate(zip(content["trained"], cores, strict=True)):
-        differing = _differing_buffers(ranks, trained["model"]["state"], Names(core.model))
         for part, table in _tables(trained):
+            differing = (
+                _differing_buffers(ranks, table, Names(core.model)) if part in ("model", "ema") else ()
+            )
             for name, value in table.items():
                 own = name in differing or (part in ("gradients", "sums") and not shards.is_sharded(value))
                 key = f"{f'rank{ranks.rank}.' if own else ''}{number}.{part}.{name}"
@@ -97,6 +101,10 @@ def _join_partitions(ranks: Ranks, state: dict[str, Any]) -> None:
             for entries, masters in ranks.values((record["state"], state["masters"])):
                 record["state"].update(entries)
                 state["masters"].update(masters)
+            for averages in ranks.values(state["ema"]["averages"]) if "ema" in state else ():
+                state["ema"]["averages"] = (
+                    averages | state["ema"]["averages"]
+                )  # a buffer's is this rank's own
 
 
 def outline(path: Path, ranks: Ranks) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -149,3 +157,8 @@ def _keep_partitions(state: dict[str, Any], core: Core, here: dict[str, Tensor])
         if adapter.partitions is not None:
             owned = set(map(id, adapter.owned()))
             record["state"] = {k: v for k, v in record["state"].items() if id(here.get(k)) in owned}
+            if "ema" in state:
+                others, averages = set(map(id, adapter.parameters())) - owned, state["ema"]["averages"]
+                state["ema"]["averages"] = {
+                    k: v for k, v in averages.items() if id(here.get(k)) not in others
+                }

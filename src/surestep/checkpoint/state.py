@@ -53,7 +53,13 @@ def gather(core: Core) -> dict[str, Any]:
         "window": (window := core.window.state(index)) and window | {"metrics": core.metrics.state()},
         "running_stats": {names.of[buffer]: saved for buffer, saved in core.stats.state().items()},
         **({"buffers": {names.of[buffer]: saved for buffer, saved in others.items()}} if others else {}),
+        **({"ema": _average(core, names)} if core.average.exists else {}),
     }
+
+
+def _average(core: Core, names: Names) -> dict[str, Any]:
+    averages = {names.of[key]: value for key, value in core.average.values().items() if key in names.of}
+    return {"since": core.average.since, "averages": averages}
 
 
 def restore(core: Core, state: Any) -> None:
@@ -105,6 +111,8 @@ class Loading:
             **state["window"],
             **{key: self.names.rekeyed(state["window"][key]) for key in ("gradients", "sums")},
         }
+        averages = self.names.rekeyed(state["ema"]["averages"]) if "ema" in state else {}
+        self.averages = {name: value for name, value in averages.items() if name in self.names.tensors}
         self._check()
         self.masters = {name: cut_like(self.params[name], master) for name, master in self.masters.items()}
         self.orders = [
@@ -132,7 +140,7 @@ class Loading:
         for record in state["optimizers"]:
             optimizers.check_storage(record)
         held = [self.window["gradients"], self.window["sums"]] if self.window else []
-        for tensors in (self.masters, *held):
+        for tensors in (self.masters, {k: v for k, v in self.averages.items() if k in here}, *held):
             match("its own list of parameters", {k: here[k] for k in tensors if k in here}, shapes(tensors))
         if self.window:
             self._check_ranks()
@@ -174,6 +182,11 @@ class Loading:
         core.stats.load(stats, bool(self.window), model_loaded)
         others = {self.names.tensors.get(name): saved for name, saved in state.get("buffers", {}).items()}
         core.stats.others.load({key: saved for key, saved in others.items() if key is not None}, model_loaded)
+        averages = {self.names.tensors[name]: value for name, value in self.averages.items()}
+        if "ema" in state:
+            core.average.load(averages, state["ema"]["since"], core.adapters)
+        else:
+            core.average.load(None, state["updates"], core.adapters)
         core.torn = None
         core.pending_masters.start(
             (local(self.params[name]), local(self.masters[name]), _HALF[dtype])

@@ -182,6 +182,9 @@ def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
     return buffers if isinstance(buffers, dict) else dict(buffers.items())  # TorchScript has its own kind
 
 
+# The names of a module's buffers that its state dict leaves out.
+unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+
 Hooks = list[Callable[..., Any]]
 
 

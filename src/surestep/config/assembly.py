@@ -22,6 +22,7 @@ from surestep.config.schema import (
 from surestep.loss_scale import DynamicLossScale
 from surestep.optim.precision import PRECISIONS
 from surestep.stepper import Stepper
+from surestep.training.ema import EMA
 
 _Section = as_written(Any | None)  # checked by the code that builds it
 _Precision: Any = Literal[tuple(filter(None, PRECISIONS))]
@@ -37,6 +38,7 @@ _FIELDS = fields_of(Stepper, without=("model",)) | {
     "clip_norm": (as_written(NumberOrInfinity | None), None),
     "norm_type": (NumberOrInfinity, 2.0),
     "loss_scale": (as_written(Number | Literal["auto"] | dict[str, Any] | None), "auto"),
+    "ema": (_Section, None),
 }
 _MISPLACED = {
     "lr": "put it under optimizer",
@@ -55,9 +57,19 @@ def stepper(model: nn.Module, config: object) -> Stepper:
         arguments = checked("loss_scale", options["loss_scale"], fields_of(DynamicLossScale))
         with errors_named("loss_scale"):
             options["loss_scale"] = DynamicLossScale(**arguments)
+    options["ema"] = ema(options.get("ema"))
     optimizer = plan.make(model)
     options["scheduler"] = schedulers(options.get("scheduler"), optimizer)
     return Stepper(model, optimizer, **options)
+
+
+def ema(section: object) -> EMA | None:
+    """An `ema` key: a decay, or the arguments of `EMA`."""
+    if section is None or isinstance(section, EMA):
+        return section
+    arguments = checked("ema", section if isinstance(section, dict) else {"decay": section}, fields_of(EMA))
+    with errors_named("ema"):
+        return EMA(**arguments)
 
 
 def _accumulate(given: int | Literal["auto"], nominal: int | None) -> int:

@@ -29,7 +29,7 @@ from surestep.kernels.batched import (
     scale_,
     scaled,
 )
-from surestep.kernels.formats import load, noise_for, store
+from surestep.kernels.formats import healed, load, noise_for, store
 from surestep.kernels.records import (
     GRADIENT,
     LAST_STEP,
@@ -91,7 +91,10 @@ def _average(table: Table, weight: str, column: int, rate: float) -> None:
     """The weights are in `column` and the next, and their averages in the last."""
     values, extras, averages = table.column(column), table.columns[column + 1], table.column(-1)
     for batch in batches(range(len(values)), values, BATCH // 4):
-        weights = [load(weight, values[at], extras[at] if extras else None) for at in batch]
+        if extras and weight in MASTERED:  # `load` would write to the master
+            weights = [healed(extras[at], values[at]) for at in batch]
+        else:
+            weights = [load(weight, values[at], extras[at] if extras else None) for at in batch]
         own = [averages[at] for at in batch]
         if rate == 1:
             torch._foreach_copy_(own, weights)

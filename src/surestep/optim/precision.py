@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, overload
+from typing import NamedTuple, overload
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,13 @@ from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
 from surestep.common.dtypes import HALF
-from surestep.common.names import owners, parameter_names, state_names
+from surestep.common.names import owners, parameter_names
 from surestep.common.quantized import quantized
 from surestep.common.torch_private import RunningNorm, own_buffers
 from surestep.errors import listing
 from surestep.optim.adapters import Adapter, adapt_all, adapter_by_parameter
 from surestep.optim.base import Changes
-from surestep.parallel.ranks import Ranks, replicators
+from surestep.parallel.ranks import replicators
 from surestep.parallel.shards import is_sharded
 
 Model = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
@@ -216,18 +216,3 @@ def full_values(adapters: Sequence[Adapter]) -> Callable[[Tensor], Tensor]:
     """A function from any tensor of the model to its value at full precision, as far as this rank has it."""
     owners = adapter_by_parameter(adapters)
     return lambda tensor: owners[tensor].full_value(tensor) if tensor in owners else tensor.detach()
-
-
-def fp32_weights(model: nn.Module, adapters: Sequence[Adapter], ranks: Ranks) -> dict[str, Any]:
-    """A copy of the model's state dict, with what is half widened unless it is quantized. Ties stay."""
-    full_value, state = full_values(adapters), model.state_dict(keep_vars=True)
-    copies: dict[Tensor, Tensor] = {}
-    packed = quantized(model)
-    for value in state.values():
-        if isinstance(value, Tensor) and value not in copies:
-            full = full_value(value)
-            copies[value] = full.float() if value.dtype in HALF and value not in packed else full.clone()
-    for adapter in adapters:
-        adapter.share_full_values(ranks, copies)
-    values = [copies[value] if isinstance(value, Tensor) else value for value in state.values()]
-    return dict(zip(state_names(model, list(state)), values, strict=True))

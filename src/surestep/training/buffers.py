@@ -189,6 +189,9 @@ class OtherBuffers:
                     backend_for(device).restore(buffers, copies, decision)
                 torch._foreach_copy_(copies, buffers)
 
+    def before_window(self) -> dict[Tensor, Tensor]:
+        return {each.tensor: each.copy for each in self._buffers if each.copy is not None and each.fits()}
+
     def state(self) -> dict[Tensor, Tensor]:
         """For each buffer that passes write, what a skip would put back."""
         self.adopt_edits()

@@ -20,8 +20,10 @@ from surestep.errors import log
 from surestep.kernels.records import Clip, Decision
 from surestep.loss_scale import LossScale, Scaler
 from surestep.optim.adapters import Adapter
-from surestep.optim.precision import cast_with, fp32_weights, precision_named
+from surestep.optim.precision import cast_with, precision_named
 from surestep.report import Report
+from surestep.training.average import NoAverage, WeightAverage
+from surestep.training.ema import EMA
 from surestep.training.engines import engine_for
 from surestep.training.hooks import GradientHooks
 from surestep.training.metrics import Metrics
@@ -33,6 +35,7 @@ from surestep.training.progress import Progress
 from surestep.training.running_stats import RunningStats
 from surestep.training.schedule import Schedule
 from surestep.training.watchers import Update, Watchers
+from surestep.training.weights import Weights, lend, on_any_rank
 from surestep.update import stages
 
 Result = TypeVar("Result")
@@ -57,6 +60,7 @@ class Core:
         scheduler: Any,
         loss_scale: LossScale,
         max_skips: int,
+        ema: EMA | None,
     ) -> None:
         self.model, self.accumulate, self.mean, self.clip = model, accumulate, mean, clip
         self.engine = engine_for(model, adapters)
@@ -65,6 +69,7 @@ class Core:
         self.index = ParameterIndex(model, adapters)
         self.engine.admit(self.index)
         self.scaler = Scaler(loss_scale, self.uses_fp16)
+        self.average = WeightAverage(ema, model, adapters, self.progress) if ema else NoAverage()
         # Last, so that a refused argument leaves the model as it was.
         self.adapters = cast_with(model, adapters, precision, keep_fp32)
         self.engine.align(self.index, self.adapters)
@@ -77,6 +82,7 @@ class Core:
         self.pending_masters = PendingMasters()
         self.torn: str | None = None  # the error that stopped the last update half-way, if one did
         self._busy = False
+        self._lent = False  # the model holds the average
         self._rebuild_index()
         weakref.finalize(self, self.window.warn_if_open)
 
@@ -98,7 +104,7 @@ class Core:
             yield
 
     def _enter_forward(self, stack: ExitStack, last: bool) -> None:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not self._lent:
             stack.push(self._after_forward)
             stack.enter_context(self.metrics.forward())
             for context in self.engine.forward(last):
@@ -111,6 +117,8 @@ class Core:
         """Returns False in a diagnosis, which sets up its own forward pass."""
         if _diagnosed.get() is self:
             return False
+        if self._lent:
+            return True
         self.pending_masters.finish()
         if not self.window.micro_batches:
             self.reindex()
@@ -125,7 +133,7 @@ class Core:
             self.stats.undo()
 
     def log(self, values: dict[str, Any]) -> None:
-        self.metrics.log(values, muted=lambda: self._busy or _diagnosed.get() is not None)
+        self.metrics.log(values, muted=lambda: self._busy or self._lent or _diagnosed.get() is not None)
 
     @eager
     def backward(self, loss: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
@@ -208,9 +216,11 @@ class Core:
     def commit(self, update: Update) -> None:
         """Apply the update, or skip it, as was decided."""
         self.watchers.tell(update)
+        gradients, self.index.updated = self.average.join(update, self.stats), True
         try:
-            stages.apply(update.gradients, update.decision, update.deferred)
+            stages.apply(gradients, update.decision, update.deferred)
             self._close(update)
+            self.average.finish(update.decision)
         except BaseException as error:
             self.torn = repr(error)
             log.error("%s", self._torn_message())
@@ -263,11 +273,46 @@ class Core:
         if self.window.micro_batches:
             self._or_drop_window(verify)
 
-    def fp32_weights(self) -> dict[str, Any]:
+    def weights(self, ema: bool, frozen: bool) -> Weights:
         """Unlike `rest`, this does not wait for a GPU, and works in a hook or on a model that was rebuilt."""
+        if ema and not self.average.exists:
+            raise ValueError("ema=True: this stepper keeps no average; build it with ema=0.999")
+        if self._lent and not ema:
+            raise RuntimeError(
+                "inside use_ema() the trained weights are put aside; pass ema=True, or ask after it"
+            )
         self.engine.rest()
         self.pending_masters.apply()
-        return fp32_weights(self.model, self.adapters, self.engine.ranks)
+        averages, left_out = self.average.values() if ema else {}, () if frozen else self._never_trained()
+        return Weights(self.model, self.adapters, self.engine.ranks, averages, left_out)
+
+    def _never_trained(self) -> set[Tensor]:
+        """An optimizer's state, or an average, also tells of updates before a checkpoint."""
+        frozen = {param for param in self.model.parameters() if not param.requires_grad}
+        trained = self.index.trained().union(self.average.values())
+        trained |= {param for each in self.adapters for param in each.owned() if each.has_updated(param)}
+        return frozen.difference(trained, on_any_rank(self.adapters, self.engine.ranks, trained.__contains__))
+
+    @contextmanager
+    def use_average(self) -> Iterator[None]:
+        if not self.average.exists:
+            raise RuntimeError("use_ema(): this stepper keeps no average; build it with ema=0.999")
+        undo = ExitStack()
+        try:
+            if not self._lent:
+                self._lend_average(undo)
+            yield
+        finally:
+            uninterrupted(undo.close)
+
+    def _lend_average(self, undo: ExitStack) -> None:
+        self.refuse_reentry()
+        self.engine.rest()
+        self.pending_masters.finish()
+        undo.callback(setattr, self, "_lent", False)
+        self._lent = True
+        lend(self.model, self.adapters, self.engine.ranks, self.average.values(), undo)
+        undo.callback(self.engine.rest)  # FSDP2 would go on with the gathered average
 
     def reindex(self) -> None:
         """Catch up with a model that has moved, or gained or lost parameters."""
@@ -300,6 +345,16 @@ class Core:
             raise RuntimeError(
                 "the stepper was called from inside one of its own hooks; call it from the loop"
             )
+        if self._lent:
+            raise RuntimeError(
+                "inside use_ema() the model holds the average, so it cannot be trained, saved or loaded; do "
+                "that after the block. To save the average, call surestep.export(path, stepper, ema=True)"
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._lent:
+            self.refuse_reentry()
+        return vars(self)
 
     def refuse_if_torn(self) -> None:
         if self.torn:

@@ -33,6 +33,12 @@ class ParameterIndex:
         self.names = [self.name_of[param] for param in self.optimized]
         refuse_shared(self.optimized, lambda: self.names)
 
+        self.updated = False  # whether an update has been made with this index
+        self._trainable = {param for param in self.everything if param.requires_grad}
+        self._trained_before: set[Tensor] = (
+            previous.trained().intersection(self.everything) if previous else set()
+        )
+
         claimed = set(self.optimized)
         self.unclaimed = [
             n for param, n in self.name_of.items() if param.requires_grad and param not in claimed
@@ -54,6 +60,10 @@ class ParameterIndex:
         self._renamable = [each for each in self._registries if isinstance(each, dict)]  # not TorchScript's
         self._members = self._members_now(adapters)
         self._traits = self._traits_now()
+
+    def trained(self) -> set[Tensor]:
+        """The parameters that were trainable at some update of this stepper."""
+        return self._trained_before | self._trainable if self.updated else self._trained_before
 
     def is_current(self, adapters: Sequence[Adapter]) -> bool:
         members = self._members_now(adapters)

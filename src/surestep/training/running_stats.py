@@ -86,6 +86,12 @@ class RunningStats:
             backend_for(kind[0]).restore(buffers, saved, decision)
         self._save()
 
+    def before_window(self) -> dict[Tensor, Tensor]:
+        """The live copy of each buffer that has one. Unlike `state`, this never waits for a GPU."""
+        self._adopt_edits()
+        self.others.adopt_edits()
+        return self.others.before_window() | dict(zip(self.buffers, self.saved, strict=True))
+
     def state(self) -> dict[Tensor, Tensor]:
         """For each buffer, what a skip would put back."""
         self._adopt_edits()

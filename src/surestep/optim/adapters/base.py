@@ -20,11 +20,12 @@ from surestep.kernels.table import Table
 from surestep.optim.adapters.saved import Saved, load, save
 from surestep.optim.adapters.wrappers import Wrapper
 from surestep.optim.averaging import Averaging, Stored
-from surestep.optim.base import Changes, innermost, parameters
+from surestep.optim.base import MASTER, Changes, innermost, parameters
 from surestep.optim.foreign import family, snapshot, widen_state
 from surestep.optim.gradients import Held, gradients_of, multiply_gradients
 from surestep.optim.interception import own_method
 from surestep.optim.plan import Prepared
+from surestep.optim.storage import RESIDUE
 from surestep.parallel import shards
 from surestep.parallel.ranks import Ranks
 
@@ -78,6 +79,10 @@ class Adapter:
     def owned(self) -> list[Tensor]:
         """The parameters whose state this rank keeps."""
         return self.parameters()
+
+    def has_updated(self, param: Tensor) -> bool:
+        """Whether this rank has state that an update made for the parameter. A cast makes only a master."""
+        return bool(self.optimizer.state.get(param, {}).keys() - {MASTER, RESIDUE})
 
     def names(self, model: nn.Module) -> list[str]:
         """A name for each parameter: the model's, or else its place in the groups."""
@@ -183,9 +188,6 @@ class Adapter:
 
     def align_masters(self, ranks: Ranks) -> None:
         """Give every rank the masters of rank 0. DDP does that for the weights only."""
-
-    def share_full_values(self, ranks: Ranks, values: Mapping[Tensor, Tensor]) -> None:
-        """Overwrite the `values` of parameters whose master is on another rank."""
 
     # Saving and restoring
 

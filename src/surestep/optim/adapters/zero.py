@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep.common.dtypes import HALF
 from surestep.optim.adapters.base import Adapter, GradientTables, copy_options
 from surestep.optim.adapters.fused import FusedAdapter, request_for
 from surestep.optim.adapters.masters import MasterAdapter
@@ -21,7 +20,6 @@ from surestep.optim.base import Changes, any_half
 from surestep.optim.gradients import Held
 from surestep.optim.interception import arguments_reach
 from surestep.optim.storage import split_weight
-from surestep.parallel.ranks import Ranks
 
 
 def zero_class() -> Any:
@@ -49,6 +47,9 @@ class ZeroAdapter(Adapter):
 
     def owned(self) -> list[Tensor]:
         return self.inner.parameters()
+
+    def has_updated(self, param: Tensor) -> bool:
+        return self.inner.has_updated(param)
 
     def attribute(self, name: str, default: Any) -> Any:
         return self.inner.attribute(name, default)
@@ -122,13 +123,6 @@ class ZeroAdapter(Adapter):
 
     def fit_state(self, changes: Changes) -> None:
         self.inner.fit_state(changes)
-
-    def share_full_values(self, ranks: Ranks, values: Mapping[Tensor, Tensor]) -> None:
-        halves = [param for param in self.parameters() if param.dtype in HALF and param in values]
-        owned = set(self.owned())
-        for rank, places in enumerate(ranks.values([at for at, each in enumerate(halves) if each in owned])):
-            for at in places:
-                ranks.copy_from(rank, values[halves[at]])
 
     def save(self) -> Saved:
         copy_options(self.optimizer.param_groups, self.inner.optimizer)
