@@ -7,7 +7,7 @@ from surestep.functions import diagnose, export, load, save
 from surestep.insight.finding import Finding
 from surestep.kernels.choice import backend
 from surestep.loss_scale import DynamicLossScale
-from surestep.optim import SGD, Adam, AdamW, MasterWeights
+from surestep.optim import SGD, Adam, AdamW, MasterWeights, Muon
 from surestep.optim.precision import cast
 from surestep.recording.recorder import Recorder
 from surestep.report import Outcome, Report
@@ -25,6 +25,7 @@ __all__ = [
     "DynamicLossScale",
     "Finding",
     "MasterWeights",
+    "Muon",
     "Outcome",
     "Recorder",
     "Report",

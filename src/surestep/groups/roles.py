@@ -26,6 +26,8 @@ class Member:
     parameter: nn.Parameter
     names: list[str]
     role: Role
+    layer: nn.Module  # that holds it under its first name
+    attribute: str  # its name in that layer
 
     @property
     def decays(self) -> bool:
@@ -54,7 +56,7 @@ def members_of(model: nn.Module) -> list[Member]:
             continue
         layer, attribute = moved.get(module, (module, name.rpartition(".")[2]))
         role = _role(layer, attribute, parameter)
-        member = members.setdefault(parameter, Member(parameter, [], role))
+        member = members.setdefault(parameter, Member(parameter, [], role, layer, attribute))
         member.names.append(name)
         # An embedding tied to a head is an embedding, whichever of the two was declared first.
         member.role = min(member.role, role, key=ROLES.index)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -62,7 +62,9 @@ class Shape:
     `members` are the positions of the table's rows in the list that they were picked from.
     """
 
-    def __init__(self, backend: Backend, members: list[int], tensors: Sequence[Tensor]) -> None:
+    def __init__(
+        self, backend: Backend, members: list[int], tensors: Sequence[Tensor] | Mapping[int, Tensor]
+    ) -> None:
         self.backend = backend
         self.members = members
         self.device = tensors[members[0]].device

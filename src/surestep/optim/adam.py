@@ -11,6 +11,15 @@ from surestep.kernels.rules.adam import MOMENT_KINDS, adam
 from surestep.optim.fused import Fused, Group, check_range
 
 
+def check_betas(name: str, betas: Any) -> None:
+    try:
+        beta1, beta2 = betas
+    except (TypeError, ValueError):
+        raise ValueError(f"{name}={betas!r}: must be two numbers, such as (0.9, 0.999)") from None
+    check_range(f"{name}[0]", beta1, below=1)
+    check_range(f"{name}[1]", beta2, below=1)
+
+
 class Adam(Fused):
     """`torch.optim.Adam` in one pass over memory, with fp32 masters and moments for half parameters.
 
@@ -60,12 +69,7 @@ class Adam(Fused):
     def _check(self, group: Group) -> None:
         super()._check(group)
         check_range("eps", group["eps"])
-        try:
-            beta1, beta2 = group["betas"]
-        except (TypeError, ValueError):
-            raise ValueError(f"betas={group['betas']!r}: must be two numbers, such as (0.9, 0.999)") from None
-        check_range("betas[0]", beta1, below=1)
-        check_range("betas[1]", beta2, below=1)
+        check_betas("betas", group["betas"])
 
 
 class AdamW(Adam):

@@ -23,6 +23,7 @@ from surestep.kernels.records import PLAIN
 from surestep.optim.averaging import Averaging, Stored
 from surestep.optim.gradients import Held
 from surestep.optim.sums import Sums
+from surestep.parallel.ranks import ALONE, Ranks
 from surestep.parallel.shards import local
 
 MASTER = "master"  # the key of a master in a parameter's state
@@ -38,6 +39,7 @@ class StepRequest(NamedTuple):
     held: Held = MappingProxyType({})  # the tensors that stand in for `.grad`
     whole: Optimizer | None = None  # under ZeRO, the optimizer of which this one is a partition
     averaging: Averaging | None = None  # the weight average, for an optimizer whose own pass can move it
+    replicas: Ranks = ALONE  # the ranks that make this same update, and so can share its work
 
 
 _PLAIN_STEP = StepRequest()

@@ -27,6 +27,7 @@ from surestep.optim.gradients import Held, gradients_of
 from surestep.optim.plan import Plan, Prepared
 from surestep.optim.storage import RESIDUE, SEED, State
 from surestep.parallel import shards
+from surestep.parallel.ranks import ALONE, Ranks
 
 Group = dict[str, Any]
 
@@ -113,9 +114,16 @@ class Fused(MasterOptimizer):
 
     def _update(self, request: StepRequest) -> None:
         decision = _UNGUARDED if request.decision is None else request.decision
-        self._apply(self._prepare(request.held, request.whole), decision, request.averaging)
+        prepared = self._prepare(request.held, request.whole)
+        self._apply(prepared, decision, request.averaging, request.replicas)
 
-    def _apply(self, prepared: Prepared, decision: Tensor, averaging: Averaging | None = None) -> None:
+    def _apply(
+        self,
+        prepared: Prepared,
+        decision: Tensor,
+        averaging: Averaging | None = None,
+        replicas: Ranks = ALONE,
+    ) -> None:
         options = self._rule_options(self.param_groups)
         tables, rate = prepared.tables, 0.0
         if averaging is not None:

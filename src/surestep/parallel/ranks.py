@@ -39,6 +39,13 @@ class Ranks:
             dist.broadcast(shared, group=self.group, group_src=source)
             tensor.copy_(shared)
 
+    def exchange(self, outgoing: Tensor, sent: list[int], due: list[int]) -> Tensor:
+        """Send each rank `sent[rank]` elements of a vector, and return the `due[rank]` that each sends."""
+        outgoing, device = outgoing.to(self.device), outgoing.device
+        incoming = outgoing.new_empty(sum(due))
+        dist.all_to_all_single(incoming, outgoing, due, sent, self.group)
+        return incoming.to(device)
+
     def value_of(self, source: int, value: Value) -> Value:
         """What the rank `source` gives. It is pickled, and the host waits for it."""
         box = [value]
@@ -67,6 +74,9 @@ class Ranks:
             if failure is not None:
                 kind, message = failure
                 raise kind(f"on rank {rank}: {message}")
+
+
+ALONE = Ranks()
 
 
 def replicators(model: nn.Module) -> list[nn.parallel.DistributedDataParallel]:

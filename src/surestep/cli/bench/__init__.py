@@ -15,12 +15,14 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import surestep
+from surestep.cli.bench import muon
 from surestep.cli.bench.cases import DTYPES, hardware, time_case, usual_models
 from surestep.cli.bench.contenders import RULES
 from surestep.cli.bench.host import TENSORS, host_time
 from surestep.cli.bench.layouts import time_layouts
 from surestep.cli.bench.models import MODELS
 from surestep.cli.bench.peers import PEERS, why_unavailable
+from surestep.common.dtypes import fast_at_bf16
 
 _STYLE: dict[str, Any] = {
     "caption_justify": "left",
@@ -47,7 +49,7 @@ def _choices(known: Iterable[str], lead: str = "") -> Any:
 def bench(
     model: Annotated[list[str] | None, _choices(MODELS)] = None,
     dtype: Annotated[list[str] | None, _choices(DTYPES)] = None,
-    optimizer: Annotated[list[str] | None, _choices(RULES)] = None,
+    optimizer: Annotated[list[str] | None, _choices([*RULES, "muon"])] = None,
     against: Annotated[list[str] | None, _choices(PEERS, "Time these peers instead: ")] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     rounds: Annotated[int, typer.Option(min=1, help="Timed updates of each contender.")] = 15,
@@ -63,6 +65,13 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Time unscale + check + clip + update against the memory floor and stock torch."""
+    if "muon" in map(str.lower, optimizer or []):
+        if len(optimizer or []) > 1 or model or dtype or against or groups or host or layouts:
+            raise typer.BadParameter(
+                "muon takes only --device, --rounds and --json", param_hint="--optimizer"
+            )
+        _bench_muon(_device(device), rounds, as_json)
+        return
     rules, dtypes = (
         _chosen("--optimizer", optimizer or ["adamw"], RULES),
         _chosen("--dtype", dtype or DTYPES, DTYPES),
@@ -89,16 +98,31 @@ def bench(
                 if layouts
                 else time_case(*case, where, rounds, groups, peers)
             )
-    machine = {
-        "hardware": hardware(where),
-        "backend": surestep.backend(where),
-        "torch": str(torch.__version__),
-        "rounds": rounds,
-    }
+    machine = _machine(where, rounds)
     if as_json:
         typer.echo(json.dumps({**machine, "results": results}, indent=2))
     else:
         Console().print((_layout_table if layouts else _table)(machine, results))
+
+
+def _machine(device: torch.device, rounds: int) -> dict[str, Any]:
+    return {
+        "hardware": hardware(device),
+        "backend": surestep.backend(device),
+        "torch": str(torch.__version__),
+        "rounds": rounds,
+    }
+
+
+def _bench_muon(device: torch.device, rounds: int, as_json: bool) -> None:
+    machine, results = (
+        _machine(device, rounds),
+        [muon.time_width(width, device, rounds) for width in muon.LAYERS],
+    )
+    if as_json:
+        typer.echo(json.dumps({**machine, "native_bf16": fast_at_bf16(device), "results": results}, indent=2))
+    else:
+        Console().print(_table(machine, results, muon.legend(device)))
 
 
 def _bench_host(cases: Iterable[tuple[str, str]], rounds: int, as_json: bool) -> None:
@@ -174,12 +198,14 @@ def _layout_table(machine: dict[str, Any], results: list[dict[str, Any]]) -> Tab
     return table
 
 
-def _table(machine: dict[str, Any], results: list[dict[str, Any]]) -> Table:
+def _table(
+    machine: dict[str, Any], results: list[dict[str, Any]], legend: Mapping[str, str] = _LEGEND
+) -> Table:
     others = [name for name in results[0]["ms"] if name != "surestep"]
     table = Table(
         title=_title(machine),
         caption="Median ms, and how many times surestep's that is. "
-        + " ".join(f"{name}: {_LEGEND[name]}." for name in others),
+        + " ".join(f"{name}: {legend[name]}." for name in others),
         **_STYLE,
     )
     table.add_column("case")

@@ -1,6 +1,6 @@
 """One interface to every kind of optimizer. Nothing outside this package asks what kind one is.
 
-`base.py` defines the interface. An adapter holds nothing but its optimizer, so it is cheap to make.
+`base.py` defines the interface. An adapter holds only its optimizer and its ranks, so it is cheap to make.
 
 | adapter | for |
 |---|---|

@@ -27,7 +27,7 @@ from surestep.optim.interception import own_method
 from surestep.optim.plan import Prepared
 from surestep.optim.storage import RESIDUE
 from surestep.parallel import shards
-from surestep.parallel.ranks import Ranks
+from surestep.parallel.ranks import ALONE, Ranks
 
 
 class GradientTables(NamedTuple):
@@ -59,6 +59,7 @@ class Adapter:
     partitions: int | None = None  # the number of ranks that its state is divided among, if it is
     second_order = False  # whether its `step` differentiates the gradients
     wrapper: Wrapper | None = None  # the trainer's, if it is in one
+    replicas = ALONE  # the ranks whose plain parameters get the same gradients. A stepper's engine sets it
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer

@@ -46,9 +46,10 @@ class FusedAdapter(MasterAdapter):
 
     def apply(self, gradients: GradientTables, decision: Tensor) -> None:
         if gradients.prepared is not None:
-            self.optimizer._apply(gradients.prepared, decision, gradients.averaging)
+            self.optimizer._apply(gradients.prepared, decision, gradients.averaging, self.replicas)
         elif gradients.fused:
-            self.optimizer.step(_request=request_for(gradients, decision, self.optimizer))
+            request = request_for(gradients, decision, self.optimizer)
+            self.optimizer.step(_request=request._replace(replicas=self.replicas))
         else:
             super().apply(gradients, decision)
 

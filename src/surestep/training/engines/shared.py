@@ -37,6 +37,7 @@ class Shared(Engine):
             self.ranks.copy_from(0, param)
         for adapter in adapters:
             adapter.align_masters(self.ranks)
+            adapter.replicas = self.ranks
 
     def unmanaged(self, params: Sequence[Tensor]) -> list[Tensor]:
         """The trainable ones that torch's engine does not know of."""
