@@ -38,7 +38,7 @@ def addresses(tensors: Sequence[Tensor], elements: int = 0) -> Integers:
     so only those are asked whose address could be an offset into a flat buffer for so many `elements`.
     """
     found = np.fromiter(map(address_of, tensors), np.int64, len(tensors))
-    if found[found.argmin()] < (low := _UNMAPPED + 16 * elements):
+    if found.item(found.argmin()) < (low := _UNMAPPED + 16 * elements):
         for row in np.flatnonzero(found < low).tolist():
             check_storage(tensors[row])
     return found

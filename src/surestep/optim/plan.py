@@ -2,8 +2,7 @@
 
 Sorting tensors into tables costs tens of microseconds for each. Finding out that nothing has changed since
 the last update costs about one, so that is what an update normally does. It is most of the host's work, and
-each look at a tensor counts: a gradient or a parameter gets two, and a tensor of the state one
-(its `id` is no look at it).
+each look at a tensor counts: a gradient or a parameter gets two, and a tensor of the state one.
 """
 
 from __future__ import annotations
@@ -67,9 +66,11 @@ class _Part(NamedTuple):
         """While the memory that was checked lives, the same tensor at the same address fits a kernel."""
         if self.known is None:
             return [traits(list(column)) for column in self.state(states)]
-        tensors = list(chain(*self.state(states)))
-        beyond_steps = tensors[len(self.shape.members) :]  # any view of a step count is as good as another
-        return [list(map(address_of, tensors)), list(map(id, beyond_steps))]
+        steps, *others = self.state(states)
+        found: list[Any] = [list(map(address_of, steps))]  # any view of a count is as good as another
+        for column in map(list, others):  # a view may have the same address. Listing the ids would be slower
+            found += sum(map(id, column)), list(map(address_of, column))
+        return found
 
     def table(self, params: list[Tensor], gradients: list[Tensor], states: list[State]) -> Table:
         pick = self.shape.pick
