@@ -1,7 +1,8 @@
 """YOLOv5's optimizer recipe, on a small conv net and scikit-learn's 8 × 8 digits.
 
-Three groups with the decay scaled to the window, a loss that is summed over the window, and a warm-up of
-rate, momentum and accumulation. Needs scikit-learn. Run it with `python examples/yolov5_recipe.py`.
+Three groups with the decay scaled to the window, a loss that is summed over the window, a warm-up of
+rate, momentum and accumulation, and an average of the weights for the test. Needs scikit-learn. Run it with
+`python examples/yolov5_recipe.py`.
 """
 
 import numpy as np
@@ -61,7 +62,8 @@ def main() -> None:
 
     groups = surestep.groups.yolov5(model, WEIGHT_DECAY, batch_size=BATCH_SIZE)
     optimizer = surestep.SGD(groups, lr=LR, momentum=MOMENTUM, nesterov=True)
-    stepper = surestep.Stepper(model, optimizer, reduction="sum", clip_norm=10.0)
+    ema = surestep.EMA(0.9999, warmup="yolov5")
+    stepper = surestep.Stepper(model, optimizer, reduction="sum", clip_norm=10.0, ema=ema)
     print(surestep.groups.describe(optimizer), end="\n\n")
 
     for epoch in range(EPOCHS):
@@ -77,7 +79,7 @@ def main() -> None:
 
     model.eval()
     images, labels = test.tensors
-    with torch.no_grad():
+    with stepper.use_ema(), torch.no_grad():
         accuracy = (model(images).argmax(1) == labels).float().mean()
     print(f"\ntest accuracy: {accuracy:.1%} of {len(labels)} digits")
 

@@ -33,6 +33,7 @@ from surestep.optim.precision import as_module, precision_named
 from surestep.optim.scaled_gradients import ScaledGradients
 from surestep.report import cause
 from surestep.stepper import Stepper, core_of
+from surestep.training.ema import EMA, ema_of
 from surestep.training.engines.ddp import unwrapped_for_cast
 from surestep.training.engines.replicas import average_gradients
 from surestep.training.gradient_sum import GradientSum, Judgement
@@ -148,7 +149,9 @@ def check_options(
     clip_norm: float | None = None,
     norm_type: float = 2.0,
     clip_value: float | None = None,
+    ema: float | EMA | None = None,
 ) -> None:
     """Raise now what a `Stepper` with these arguments would raise when training starts."""
     Scaler(loss_scale, fp16=False)
     clipping(clip_norm, norm_type, clip_value)
+    ema_of(ema)

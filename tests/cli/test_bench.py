@@ -102,6 +102,14 @@ def test_a_peer_that_cannot_be_timed_is_refused(arguments, message, monkeypatch)
     assert message in " ".join(result.output.replace("│", "").split())
 
 
+@pytest.mark.slow
+def test_it_shows_what_an_average_adds():
+    pytest.importorskip("timm")
+    arguments = ["bench", "--ema", "--model", "mobilenet", "--dtype", "fp32", "--rounds", "1"]
+    assert "ModelEmaV3" in CliRunner().invoke(app, arguments).stdout
+    assert CliRunner().invoke(app, [*arguments, "--groups"]).exit_code == 2
+
+
 def test_it_prints_json_or_a_table():
     arguments = ["bench", "--model", "mobilenet", "--dtype", "fp32", "--rounds", "1"]
     (result,) = json.loads(CliRunner().invoke(app, [*arguments, "--json", "--groups"]).stdout)["results"]

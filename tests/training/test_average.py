@@ -73,6 +73,22 @@ def test_a_skip_moves_nothing_and_does_not_count(ema, decays, deferred, monkeypa
     assert averaged(stepper) == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.slow
+def test_the_diffusers_warm_up_is_that_of_diffusers():
+    utils = pytest.importorskip("diffusers.training_utils")
+    model = normed()
+    stepper, theirs = (
+        adamw(model, ema=surestep.EMA(0.4, warmup="diffusers")),
+        utils.EMAModel(model.parameters(), 0.4),
+    )
+    for batch in batches(8):
+        train(stepper, model, [batch])
+        theirs.step(model.parameters())
+    with stepper.use_ema():
+        torch.testing.assert_close(list(model.parameters()), theirs.shadow_params)
+
+
+@pytest.mark.slow
 def test_timms_warm_up_is_that_of_timm():
     utils = pytest.importorskip("timm.utils")
     model = normed()

@@ -34,4 +34,5 @@ def renamed(state: Record, here: Record) -> Record:
     return rekeyed(state, "parameters", "masters", "running_stats") | {
         "window": state["window"] and rekeyed(state["window"], "gradients", "sums"),
         "optimizers": state["optimizers"] and list(map(optimizer, state["optimizers"])),
+        **({"ema": rekeyed(state["ema"], "averages")} if "ema" in state else {}),
     }

@@ -56,6 +56,11 @@ class TrainerCheckpoint:
     def __init__(self, core: Core, optimizer: Optimizer) -> None:
         if not any(adapter.stands_for(optimizer) for adapter in core.adapters):
             raise ValueError("optimizer: it is not the stepper's, so its state dict cannot stand for both")
+        if core.average.exists and any(adapter.partitions is not None for adapter in core.adapters):
+            raise ValueError(
+                "ema: the trainer saves from one rank, which under ZeroRedundancyOptimizer holds only a part "
+                "of the average; use the optimizer inside it, or a loop of your own with surestep.save"
+            )
         self._core, self.loaded = core, False
         self.extra: dict[str, Any] = {}
         self._ranks = core.engine.ranks

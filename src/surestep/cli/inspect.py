@@ -94,6 +94,7 @@ def _contents(model: dict[str, Any], state: dict[str, Any]) -> Iterator[Row]:
         "model": model["state"],
         "masters": state["masters"],
         "state": {name: entry for each in state["optimizers"] for name, entry in each["state"].items()},
+        "average": state.get("ema", {}).get("averages", {}),
         "gradients": window["gradients"],
         "sums": window["sums"],
         "statistics": state["running_stats"],

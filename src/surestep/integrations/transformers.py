@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers.utils import is_sagemaker_mp_enabled
 
-from surestep import Stepper
+from surestep import EMA, Stepper
 from surestep.host_api import (
     NAMESAKES,
     EmbeddedStepper,
@@ -81,6 +81,7 @@ class Trainer(transformers.Trainer):
     Args:
         loss_scale: "auto" (dynamic with `fp16=True` or fp16 weights), None, a number or a `DynamicLossScale`.
         max_skips: So many non-finite updates in a row raise `DivergenceError`.
+        ema: Keeps an average of the weights: its decay, or an `EMA`.
 
     The other arguments are the stock Trainer's. To use it with another subclass, name it first:
     `class Mine(Trainer, transformers.Seq2SeqTrainer)`.
@@ -92,9 +93,15 @@ class Trainer(transformers.Trainer):
     stepper: Stepper
 
     def __init__(
-        self, *args: Any, loss_scale: LossScale = "auto", max_skips: int = 50, **kwargs: Any
+        self,
+        *args: Any,
+        loss_scale: LossScale = "auto",
+        max_skips: int = 50,
+        ema: float | EMA | None = None,
+        **kwargs: Any,
     ) -> None:
-        check_options(loss_scale=loss_scale)
+        check_options(loss_scale=loss_scale, ema=ema)
+        self._ema = ema
         self._loss_scale, self._max_skips = loss_scale, count("max_skips", max_skips)
         self._unlabelled: list[Any] = []  # the window's micro-batches in which every label is masked
         self._may_be_empty = False
@@ -154,7 +161,9 @@ class Trainer(transformers.Trainer):
         loss_scale = self._loss_scale
         if loss_scale == "auto" and self.accelerator.scaler is not None:
             loss_scale = rule_of(self.accelerator.scaler)  # which stays idle
-        self._embedded = self._guarded().attach(model, loss_scale=loss_scale, max_skips=self._max_skips)
+        self._embedded = self._guarded().attach(
+            model, loss_scale=loss_scale, max_skips=self._max_skips, ema=self._ema
+        )
         self.stepper = self._embedded.stepper
         self.stepper.accumulate = self.args.gradient_accumulation_steps
         return model, loader

@@ -35,6 +35,8 @@ _LEGEND = {
     "tuned": "torch's fused optimizer with the clip in its scale",
     "usual": "GradScaler and clip_grad_norm_",
     "grouped": "surestep with a group per parameter",
+    "ema": "the same update of a Stepper, with ema=0.999",
+    "timm": "the update, then ModelEmaV3, which averages in the weights' dtype",
     "foreach": "foreach clipping and torch's foreach optimizer",
     "compiled": "torch.compile of the clip and torch's optimizer",
     "deepspeed": "torch's norm and DeepSpeedCPUAdam",
@@ -62,6 +64,10 @@ def bench(
     layouts: Annotated[
         bool, typer.Option("--layouts", help="Compare the ways to store masters and moments, in bf16.")
     ] = False,
+    ema: Annotated[
+        bool,
+        typer.Option("--ema", help="Time what a weight average adds, beside timm's if that is installed."),
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Time unscale + check + clip + update against the memory floor and stock torch."""
@@ -78,6 +84,8 @@ def bench(
     )
     if layouts and (dtype or groups or host or against):
         raise typer.BadParameter("it takes no --dtype, --groups, --host or --against", param_hint="--layouts")
+    if ema and (layouts or groups or host or against):
+        raise typer.BadParameter("it takes no --layouts, --groups, --host or --against", param_hint="--ema")
     if host:
         if model or groups or against or device != "cpu":
             raise typer.BadParameter(
@@ -96,7 +104,7 @@ def bench(
             results.append(
                 time_layouts(*case[:2], where, rounds)
                 if layouts
-                else time_case(*case, where, rounds, groups, peers)
+                else time_case(*case, where, rounds, groups, peers, ema)
             )
     machine = _machine(where, rounds)
     if as_json:

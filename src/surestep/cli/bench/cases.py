@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from surestep.cli.bench.averaging import averagers
 from surestep.cli.bench.contenders import CONTENDERS, RULES, ours
 from surestep.cli.bench.models import MODELS
 from surestep.cli.bench.peers import PEERS, fp16_optimizer
@@ -48,13 +49,16 @@ def time_case(
     rounds: int,
     groups: bool = False,
     against: Sequence[str] = (),
+    ema: bool = False,
 ) -> dict[str, Any]:
-    """Time one case. `against` names peers, which replace the usual contenders."""
+    """Time one case. `against` names peers, which replace the usual contenders, as `ema` does."""
     makers = {"surestep": ours, **{name: PEERS[name] for name in against}} if against else dict(CONTENDERS)
     if "fairseq" in against:
         makers["surestep"] = fp16_optimizer
     if groups:
         makers["grouped"] = partial(ours, groups=True)
+    if ema:
+        makers = averagers()
     together = _fits(model, device, max(_TOGETHER, _ALONE * len(against)))
     batches = [list(makers)] if together else [[name] for name in makers]
     weights, gradients = tensors(MODELS[model](), DTYPES[dtype], device)

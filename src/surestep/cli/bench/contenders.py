@@ -33,6 +33,7 @@ class Contender(NamedTuple):
 
     params: list[Tensor]
     step: Step
+    prepare: Step = lambda: None  # runs before each `step` too, and is not timed
 
 
 def copies(weights: list[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:

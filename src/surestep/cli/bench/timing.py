@@ -40,6 +40,7 @@ def time_interleaved(
         shuffle(order)
         for name in order:
             _refill(contenders[name].params, gradients, fresh=sweep is not None)
+            contenders[name].prepare()
             if sweep is not None:  # nothing may be left in a GPU's L2
                 sweep.neg_()
                 wait(device)

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surestep import Report, Stepper, cast
+from surestep import EMA, Report, Stepper, cast
 from surestep.host_api import (
     HALF,
     EmbeddedStepper,
@@ -59,10 +59,12 @@ class SurestepPrecision(Precision):
         keep_fp32: Sequence[str] = (),
         loss_scale: LossScale = "auto",
         max_skips: int = 50,
+        ema: float | EMA | None = None,
     ) -> None:
         self._name = _OURS.get(precision, precision) if isinstance(precision, str) else precision
         self._dtypes = precision_named(self._name)
-        check_options(loss_scale=loss_scale)
+        check_options(loss_scale=loss_scale, ema=ema)
+        self._ema = ema
         self._keep_fp32 = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
         self._loss_scale, self._max_skips = loss_scale, count("max_skips", max_skips)
         self.precision = _THEIRS.get(self._name, self._name)
@@ -206,6 +208,7 @@ class SurestepPrecision(Precision):
             scheduler=self._schedulers,
             loss_scale=self._loss_scale,
             max_skips=self._max_skips,
+            ema=self._ema,
         )
         watchers = [module, *trainer.callbacks]
         if self._clips_itself or any(is_overridden("on_before_optimizer_step", each) for each in watchers):

@@ -1,11 +1,11 @@
-"""mmengine's spelling of clipping and loss scaling, as a stepper's arguments."""
+"""mmengine's spelling of clipping, loss scaling and weight averaging, as a stepper's arguments."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from surestep import DynamicLossScale
+from surestep import EMA, DynamicLossScale
 from surestep.host_api import LossScale, check_options
 from surestep.integrations._grad_scaler import rule_for
 
@@ -43,3 +43,13 @@ def loss_scale(given: Any) -> LossScale:
     scale: LossScale = DynamicLossScale() if given == "dynamic" else given
     check_options(loss_scale=scale)
     return scale
+
+
+def ema(given: Any) -> float | EMA | None:
+    """A stepper's forms, or a dict of `EMA`'s arguments."""
+    try:
+        found: float | EMA | None = EMA(**given) if isinstance(given, Mapping) else given
+    except TypeError as error:
+        raise ValueError(f"ema={given!r}: its keys may be decay, warmup, start and buffers") from error
+    check_options(ema=found)
+    return found

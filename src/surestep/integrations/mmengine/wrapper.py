@@ -43,6 +43,7 @@ class SurestepOptimWrapper(OptimWrapper):
         *,
         keep_fp32: Sequence[str] = (),
         max_skips: int = 50,
+        ema: Any = None,
     ) -> None:
         if adapter_for(optimizer).partitions is not None:
             raise ValueError(
@@ -55,6 +56,7 @@ class SurestepOptimWrapper(OptimWrapper):
             "accumulate": count("accumulative_counts", accumulative_counts),
             "loss_scale": options.loss_scale(loss_scale),
             "max_skips": count("max_skips", max_skips),
+            "ema": options.ema(ema),
         }
         super().__init__(swap_for_fused(optimizer), accumulative_counts)
         self.report: Report | None = None
