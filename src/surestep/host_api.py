@@ -13,7 +13,10 @@ inner part of surestep, that becomes one operation in the layer where it belongs
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from typing import Any
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep.checkpoint.trainer import TrainerCheckpoint
@@ -21,22 +24,23 @@ from surestep.common.containers import leaves, map_leaves
 from surestep.common.dtypes import HALF
 from surestep.common.quantized import quantized
 from surestep.common.torch_private import REPLICATE, RunningNorm, eager, enclosing_ddp
-from surestep.errors import count, log, log_once, positive
+from surestep.errors import count, listing, log, log_once, positive
 from surestep.loss_scale import LossScale, Scaler, rule_of
 from surestep.optim.adapters import Adapter, adapt_all
 from surestep.optim.base import laid_out_like, refuse_shared
 from surestep.optim.fused import Group, check_range
-from surestep.optim.gradients import edited_as_grad
+from surestep.optim.gradients import edited_as_grad, nan_as_zero
 from surestep.optim.interception import method_around
 from surestep.optim.namesakes import NAMESAKES, swap_for_fused
 from surestep.optim.precision import as_module, precision_named
 from surestep.optim.scaled_gradients import ScaledGradients
-from surestep.report import cause
+from surestep.report import Report, cause
 from surestep.stepper import Stepper, core_of
 from surestep.training.ema import EMA, ema_of
 from surestep.training.engines.ddp import unwrapped_for_cast
 from surestep.training.engines.replicas import average_gradients
 from surestep.training.gradient_sum import GradientSum, Judgement
+from surestep.training.leftovers import Leftovers
 from surestep.training.running_stats import RunningStats
 from surestep.training.scheduler_state import snapshot_schedulers
 from surestep.update.guard import find_overflow
@@ -94,16 +98,27 @@ __all__ = [  # noqa: RUF022
 class EmbeddedStepper:
     """A stepper in a trainer's loop, with what the trainer needs of it beyond its public members.
 
+    Each backward pass starts from the loss scale over `stepper.accumulate`. Before a window opens, set that
+    to what the stock trainer divides the window's losses by.
+
     Args:
         stepper: It has one optimizer.
         optimizer: The one that the trainer saves and loads: the stepper's, or the one in its `MasterWeights`.
+        uneven: The trainer itself gives sample weights that may differ. On several ranks that costs a small
+            collective for each micro-batch, and a GPU a wait.
+        schedules: The trainer calls `advance_schedulers`, and an update does not advance them.
 
     Attributes:
         checkpoint: Keeps the stepper's state in the state dict of `optimizer`.
     """
 
-    def __init__(self, stepper: Stepper, optimizer: Optimizer) -> None:
+    def __init__(
+        self, stepper: Stepper, optimizer: Optimizer, *, uneven: bool = False, schedules: bool = False
+    ) -> None:
         self.stepper, self._core = stepper, core_of(stepper)
+        self._core.window.stock_seed, self._core.window.uneven = True, uneven
+        self._core.progress.trainer_advances = schedules
+        self._leftovers = Leftovers()
         self.checkpoint = TrainerCheckpoint(self._core, optimizer)
 
     @property
@@ -120,6 +135,57 @@ class EmbeddedStepper:
     def scaler(self) -> Scaler:
         """The loss scale, for a trainer that saves it in a layout of its own."""
         return self._core.scaler
+
+    def stray_gradients(self) -> list[str]:
+        """Between windows: the parameters with a gradient, which the next window would drop."""
+        if self.micro_batches:
+            return []
+        named = zip(self._core.index.names, self._core.index.optimized, strict=True)
+        return [name for name, param in named if param.grad is not None and param.grad.any()]
+
+    def refuse_stray_gradients(self, instead: str) -> None:
+        if names := self.stray_gradients():
+            raise RuntimeError(
+                f"{listing(names)}: .grad holds gradients from a plain backward(), or from before a missing "
+                f"zero_grad(). The stock trainer would add them to its update, and surestep cannot; {instead}"
+            )
+
+    def backward(self, loss: Tensor, weight: float | Tensor, **options: Any) -> None:
+        """The stepper's, for a trainer that calls `flush` below."""
+        self._leftovers.release()
+        self.stepper.backward(loss, weight, **options)
+
+    def nan_as_zero(self) -> AbstractContextManager[None]:
+        """A block whose backward pass counts a NaN in a gradient as 0."""
+        return nan_as_zero(self._core.index.everything)
+
+    def flush(self) -> Report | None:
+        """The stepper's, after which `.grad` holds the true, clipped gradient for the trainer to clear."""
+        with self._core.watchers.register(self._leftovers.note):
+            report = self.stepper.flush()
+        self._leftovers.show()
+        return report
+
+    def allow_zero_grad(self) -> None:
+        """Call this after each backward pass, for `follow_zero_grad`."""
+        self._core.window.expose()
+
+    def follow_zero_grad(self, last: bool = False) -> None:
+        """Give the open window up if `zero_grad()` has taken its gradients. Buffers stay as they are.
+
+        With `last`, an update comes next, and the ranks give up together if one has nothing left.
+        """
+        window = self._core.window
+        given_up = not window.micro_batches or window.was_zeroed()
+        if last and self.ranks > 1:
+            given_up = bool(self._core.engine.ranks.total(torch.tensor(int(given_up), device="cpu")))
+        if given_up and window.micro_batches:
+            window.clear()
+            self._core.metrics.close()
+
+    def advance_schedulers(self) -> None:
+        """Advance them, unless the update that was made since the last call is a skip."""
+        self._core.progress.advance_schedule()
 
     def set_clip(self, clip_norm: float | None = None, norm_type: float = 2.0) -> None:
         """Replace the stepper's clipping, for a trainer that reads its limit anew at each update."""

@@ -76,7 +76,8 @@ def test_five_unit_gradients_in_windows_of_two_end_at_minus_three():
 
 
 def test_micro_batches_count_by_their_weights():
-    assert value(fit(Slope(), [(4, 1), (0, torch.tensor(3)), (NAN, 0)], accumulate_grad_batches=3)) == -1
+    found = fit(Slope(), [(4, 1), (0, torch.tensor(3)), (NAN, 0)], accumulate_grad_batches=3)
+    assert value(found) == pytest.approx(-1)  # each pass starts from a third, which is rounded
 
 
 @pytest.mark.parametrize("hook", ["on_after_batch_transfer", "on_train_batch_start"])
@@ -313,7 +314,7 @@ def test_the_window_follows_an_accumulation_scheduler():
 
 def test_a_step_that_returns_none_is_no_micro_batch():
     found = fit(Slope(decay=0.5), [2, "none", "none", "none", "none", 2], accumulate_grad_batches=2)
-    assert value(found) == -2 - 1
+    assert value(found) == -2 - 0.5  # the schedule goes on through the empty window, as the stock one does
 
 
 def test_a_window_that_an_epoch_abandons_is_dropped_aloud(caplog):
@@ -411,7 +412,7 @@ def test_other_strategies_are_refused_by_name():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "64-true"}, "64-true"),
+        ({"precision": "transformer-engine"}, "transformer-engine"),
         ({"loss_scale": 0}, "loss_scale=0"),
         ({"max_skips": 0}, "max_skips=0"),
     ],

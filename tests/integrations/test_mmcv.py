@@ -109,7 +109,8 @@ def test_ranks_sync_once_a_window(tmp_path):
         before = ranks.collectives()
         run(runner)
         counts.append(ranks.collectives() - before)
-    assert counts[1] - counts[0] == 2 * 2  # each window has one bucket, and the stepper's tallies
+    # Each window has one bucket and the stepper's tallies, and each iteration shares its `num_samples`.
+    assert counts[1] - counts[0] == 2 * (2 + 5)
 
 
 @ranks.on(2)

@@ -132,7 +132,7 @@ def test_a_mean_over_no_labels_is_no_fault(tmp_path):
 
     ours = run(Trainer)
     torch.testing.assert_close(weights(ours), weights(run(Stock)))
-    assert logged(ours, "skipped_updates") == [0, 0, 1]  # the last window has no label at all
+    assert logged(ours, "skipped_updates") == [0, 0, 0]  # though the last window has no label at all
 
 
 def test_endless_skipping_stops_the_run(tmp_path):
@@ -298,9 +298,13 @@ def test_going_round_the_stepper_is_an_error(tmp_path):
 
     with pytest.raises(RuntimeError, match=r"self\.accelerator\.backward\(loss\)"):
         on_point(Point(), gradients(1), tmp_path, kind=Direct).train()
-    editing = callback(on_pre_optimizer_step=lambda *_, model, **__: model.zero_grad())
+
+    def on_substep_end(*_, model, **__):
+        model.w.grad.mul_(2)
+
+    options = {"given": {"callbacks": [callback(on_substep_end=on_substep_end)]}}
     with pytest.raises(RuntimeError, match="edit in a gradient hook"):
-        on_point(Point(), gradients(1), tmp_path, given={"callbacks": [editing]}).train()
+        on_point(Point(), gradients(1, 1), tmp_path, gradient_accumulation_steps=2, **options).train()
 
 
 @pytest.mark.parametrize(

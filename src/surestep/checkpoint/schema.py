@@ -72,6 +72,7 @@ class Agreement(TypedDict):
     rank: Count
     engine: str
     divisor: Positive | None
+    span: NotRequired[float]
     weighty: Count
     wrappers: dict[str, list[bool]]
 

@@ -18,6 +18,12 @@ GradClip = Mapping[str, Any] | None
 _CLIP_KEYS = "max_norm", "norm_type", "error_if_nonfinite", "foreach"
 
 
+def window_length(iteration: int, accumulate: int, total: int | None) -> int:
+    """How many iterations the window of this one has. The last of a run of `total` may be short."""
+    left = (total or 0) - (iteration - iteration % accumulate)
+    return left if 0 < left < accumulate else accumulate
+
+
 def clipping(grad_clip: GradClip) -> dict[str, Any]:
     """The arguments of torch's `clip_grad_norm_`, checked, as those of a stepper."""
     if grad_clip is None:
@@ -39,7 +45,7 @@ class Iterations(EmbeddedStepper):
     """The trainer says where a window ends."""
 
     def __init__(self, stepper: Stepper, optimizer: Optimizer) -> None:
-        super().__init__(stepper, optimizer)
+        super().__init__(stepper, optimizer, uneven=True)
         self._forward = ExitStack()
 
     def before_forward(self, iteration: int, accumulate: int, last: bool) -> None:
@@ -54,6 +60,7 @@ class Iterations(EmbeddedStepper):
         self, iteration: int, loss: Tensor, weight: float | Tensor, grad_clip: GradClip, last: bool
     ) -> Report | None:
         self._forward.close()
+        self.refuse_stray_gradients("add that loss to the one in the outputs, or call zero_grad() first")
         self.stepper.backward(loss, weight)
         self.checkpoint.extra[DONE] = iteration + 1
         if not last:

@@ -15,7 +15,7 @@ from mmcv import runner as stock
 from surestep import DynamicLossScale, Stepper
 from surestep.host_api import LossScale, count, positive, swap_for_fused
 from surestep.integrations._grad_scaler import load_scale, rule_for, scale_state
-from surestep.integrations._iterations import DONE, GradClip, Iterations, clipping
+from surestep.integrations._iterations import DONE, GradClip, Iterations, clipping, window_length
 from surestep.integrations.apex._driver import Driver, driver_of, stepper_arguments
 
 __all__ = ["ApexOptimizerHook", "GradientCumulativeFp16OptimizerHook", "GradientCumulativeOptimizerHook"]
@@ -64,7 +64,8 @@ class GradientCumulativeOptimizerHook(stock.GradientCumulativeOptimizerHook):
             runner._iter += 1
 
     def before_train_iter(self, runner: Any) -> None:
-        self._iterations.before_forward(runner.iter, self.cumulative_iters, self._ends_window(runner))
+        length = window_length(runner.iter, self.cumulative_iters, runner.max_iters)
+        self._iterations.before_forward(runner.iter, length, self._ends_window(runner))
 
     def after_train_iter(self, runner: Any) -> None:
         loss, samples = runner.outputs["loss"], runner.outputs.get("num_samples", 1)

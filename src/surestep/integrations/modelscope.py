@@ -43,6 +43,7 @@ class ApexOptimizerProcessor(OptimizerProcessor):
 
     def initialize_optimizer(self, trainer: Any) -> None:
         _correct_position(trainer)
+        trainer.optimizer.zero_grad()
         trainer.optimizer = swap_for_fused(trainer.optimizer)
         with unwrapped_for_cast(trainer.model) as model:
             amp.initialize(model, trainer.optimizer, opt_level=self.opt_level)

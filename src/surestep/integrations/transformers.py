@@ -13,7 +13,9 @@ require("transformers", extra="transformers")
 require("accelerate", extra="transformers")
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from copy import copy
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers.utils import is_sagemaker_mp_enabled
 
-from surestep import EMA, Stepper
+from surestep import EMA, Adam, AdamW, Report, Stepper
 from surestep.host_api import (
     NAMESAKES,
     EmbeddedStepper,
@@ -39,6 +41,7 @@ __all__ = ["Trainer"]
 
 _ENGINES = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
 _NO_LABEL = -100
+_INSTEAD = "call self.accelerator.backward(loss) in place of loss.backward()"
 
 
 class _GuardedOptimizer(AcceleratedOptimizer):
@@ -47,6 +50,7 @@ class _GuardedOptimizer(AcceleratedOptimizer):
     _is_accelerate_prepared = True
     embedded: EmbeddedStepper | None = None
     model: nn.Module | None = None
+    announce: Callable[[], None] | None = None  # calls the callbacks that want the gradients before this step
 
     def __init__(self, optimizer: Optimizer, device_placement: bool) -> None:
         super().__init__(adapter_for(optimizer).with_masters({}).optimizer, device_placement)
@@ -65,14 +69,41 @@ class _GuardedOptimizer(AcceleratedOptimizer):
         return self.embedded
 
     def step(self, closure: None = None) -> None:
-        if self.embedded is None or (report := self.embedded.stepper.flush()) is None:
+        if (embedded := self.embedded) is None:
             raise RuntimeError(
                 "there is no window to end: surestep's Trainer steps only its own optimizer, once, after "
                 "self.accelerator.backward(loss); call that in place of loss.backward()"
             )
-        self._is_overflow = not report.applied
-        self.embedded.checkpoint.extra["skipped"] += not report.applied
-        self.grad_norm.fill_(report.grad_norm)
+        announce, self.announce = self.announce, None
+        embedded.follow_zero_grad(last=True)
+        embedded.refuse_stray_gradients(_INSTEAD)
+        report, norm = _flush_with(embedded, announce) if announce else (embedded.flush(), None)
+        if report is None:  # `training_step` gave the window up, and the stock step would move nothing
+            embedded.stepper.discard()
+        self._is_overflow = report is not None and not report.applied
+        embedded.checkpoint.extra["skipped"] += self._is_overflow
+        self.grad_norm.fill_(norm if norm is not None else report.grad_norm if report else 0)
+
+
+def _flush_with(
+    embedded: EmbeddedStepper, announce: Callable[[], None]
+) -> tuple[Report | None, float | None]:
+    """An update inside which `announce` finds clipped gradients. Also returns their norm before the clip."""
+    stepper, norm = embedded.stepper, None
+
+    def hook(_: object) -> None:
+        nonlocal norm
+        params = adapter_for(stepper.optimizers[0]).parameters()
+        limit, stepper.clip_norm = stepper.clip_norm, None
+        with embedded.gradients_in_grad(), torch.enable_grad():
+            norm = nn.utils.clip_grad_norm_(params, limit or math.inf).item()
+            announce()
+
+    with stepper.register_gradient_hook(hook):
+        report = embedded.flush()
+    if norm is None:  # nothing was applied, so no hook ran
+        announce()
+    return report, norm
 
 
 class Trainer(transformers.Trainer):
@@ -91,6 +122,8 @@ class Trainer(transformers.Trainer):
     """
 
     stepper: Stepper
+    control: Any
+    optimizer_cls_and_kwargs: Any
 
     def __init__(
         self,
@@ -106,6 +139,7 @@ class Trainer(transformers.Trainer):
         self._unlabelled: list[Any] = []  # the window's micro-batches in which every label is masked
         self._may_be_empty = False
         super().__init__(*args, **kwargs)
+        self.callback_handler.on_pre_optimizer_step = self._before_step
         if getattr(self.model, "is_distributed_loading_by_transformers", False):
             raise _refusal("distributed_config", "a model that is sharded at load time reduces for itself")
 
@@ -124,6 +158,18 @@ class Trainer(transformers.Trainer):
         kind, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
         return NAMESAKES.get(kind, kind), options
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """Our Adam and AdamW, in `optimizer_cls_and_kwargs`, take what is not given from the arguments."""
+        given = self.optimizer_cls_and_kwargs
+        if given is not None and given[0] in (Adam, AdamW):
+            betas = self.args.adam_beta1, self.args.adam_beta2
+            options = {"lr": self.args.learning_rate, "betas": betas, "eps": self.args.adam_epsilon}
+            self.optimizer_cls_and_kwargs = given[0], options | given[1]
+        try:
+            return super().create_optimizer(*args, **kwargs)
+        finally:
+            self.optimizer_cls_and_kwargs = given  # a search changes the arguments between its trials
+
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().train(*args, **kwargs)
@@ -138,6 +184,7 @@ class Trainer(transformers.Trainer):
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._may_be_empty = any(inputs is batch for batch in self._unlabelled)
+        self._embedded.follow_zero_grad()
         with self.stepper.forward(last=True):  # the loop has turned DDP's sync off, or left it on
             return super().training_step(model, inputs, *args, **kwargs)
 
@@ -171,9 +218,31 @@ class Trainer(transformers.Trainer):
     def _backward(self, loss: Tensor, **options: Any) -> None:
         """The stepper wants a micro-batch's mean, and its share of the window over all the ranks."""
         length = self.current_gradient_accumulation_steps
-        empty = self._may_be_empty and bool(loss.isnan())  # a mean over no labels, which is no fault
-        weight = 0.0 if empty else 1 / (length * self._embedded.ranks)
-        self.stepper.backward(loss * length, weight, **options)
+        self.stepper.accumulate, mean, embedded = length, loss * length, self._embedded
+        embedded.follow_zero_grad()
+        embedded.refuse_stray_gradients(_INSTEAD)
+        if empty := self._may_be_empty and bool(loss.isnan()):  # a mean over no labels, which is no fault
+            mean.detach().zero_()  # its value only: another term of the loss may still have a gradient
+        with embedded.nan_as_zero() if empty else nullcontext():
+            embedded.backward(mean, 1 / (length * embedded.ranks), **options)
+        embedded.allow_zero_grad()
+
+    def _before_step(self, args: Any, state: Any, control: Any) -> Any:
+        """The user's `on_pre_optimizer_step` waits for the update, which alone has the true gradients.
+
+        The library's own read none, and one saves a checkpoint, which cannot be done inside an update.
+        """
+        now, later = copy(self.callback_handler), copy(self.callback_handler)
+        now.callbacks, later.callbacks = [], []
+        for each in self.callback_handler.callbacks:
+            stock = getattr(each.on_pre_optimizer_step, "__module__", "").startswith("transformers.")
+            (now if stock else later).callbacks.append(each)
+
+        def announce() -> None:
+            self.control = later.call_event("on_pre_optimizer_step", args, state, self.control)
+
+        self._guarded().announce = announce if later.callbacks else None
+        return now.call_event("on_pre_optimizer_step", args, state, control)
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
         """The update clips."""

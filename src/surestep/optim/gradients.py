@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 
 import torch
@@ -43,6 +43,22 @@ def multiply_gradients(params: Sequence[Tensor], held: Held, factor: float, limi
             param.grad = param.grad.coalesce()
     unalias_gradients(in_grad)
     scale_([local(each) for each in gradients_of(params, held) if each is not None], factor, limit)
+
+
+@contextmanager
+def nan_as_zero(params: Iterable[Tensor]) -> Iterator[None]:
+    """A block whose backward passes add 0 to these parameters' gradients where they would add NaN."""
+
+    def clean(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        return (gradient.coalesce() if gradient.is_sparse else gradient).nan_to_num(0, math.inf, -math.inf)
+
+    with ExitStack() as hooks:
+        for param in params:
+            if param.requires_grad:
+                hooks.enter_context(param.register_hook(clean))  # type: ignore[no-untyped-call]
+        yield
 
 
 def set_gradient(param: Tensor, saved: Tensor) -> None:

@@ -26,6 +26,9 @@ _ADVICE = {
 class Progress:
     """Where the device decides, an update is settled only when the next one starts, or on being asked."""
 
+    trainer_advances = False  # a trainer calls `advance_schedule` itself, at its own moment
+    _unscheduled: Report | None = None  # the update that the schedule has yet to follow
+
     def __init__(self, schedule: Schedule, max_skips: int) -> None:
         self.schedule = schedule
         self.max_skips = count("max_skips", max_skips)
@@ -68,12 +71,22 @@ class Progress:
     def record(self, report: Report, deferred: bool) -> None:
         if deferred:
             self._pending = report, lambda: None  # it counts even if a scheduler raises
+        else:
+            self._count(report)
+        self._unscheduled = report
+        if not self.trainer_advances:
+            self.advance_schedule()
+        if not deferred:
+            self.check()
+
+    def advance_schedule(self) -> None:
+        """Advance, unless the update that was made since the last call is a skip."""
+        report, self._unscheduled = self._unscheduled, None
+        if report is not None and self._pending is not None:
             self._pending = report, self.schedule.advance_undoably(self.updates + 1)
-            return
-        self._count(report)
-        if report.applied:
+        elif report is None or report.applied:
+            self.settle()
             self.schedule.advance(self.updates)
-        self.check()
 
     def settle(self) -> None:
         if self._pending is not None:
@@ -112,7 +125,7 @@ class Progress:
 
     def load(self, saved: dict[str, Any]) -> None:
         self.updates, self.skips = saved["updates"], saved["skips"]
-        self._pending = self._diverged = None
+        self._pending = self._diverged = self._unscheduled = None
 
     def _count(self, report: Report) -> None:
         self.updates = report.updates

@@ -10,6 +10,8 @@ keeps fp16 in range. The update's multiplier takes out the rest.
   in fp32, so there the divisor follows each weight exactly.
 - A weight that only the device knows may be 0 beside a NaN loss. Every gradient then takes the way through
   the sums, whose kernel can leave it out.
+- Under a trainer the divisor always follows each weight, and a pass starts from exactly `scale / accumulate`,
+  as the stock trainer's does. A gradient that an autograd function injects then has its usual size.
 """
 
 from __future__ import annotations
@@ -58,7 +60,7 @@ def span_of(accumulate: int) -> float:
     return _power_of_two(min(accumulate, _MAX_SPAN))
 
 
-def _multiply(tensors: Sequence[Tensor | None], factor: float) -> None:
+def multiply(tensors: Sequence[Tensor | None], factor: float) -> None:
     if factor != 1 and (present := [tensor for tensor in tensors if tensor is not None]):
         with torch.no_grad():
             torch._foreach_mul_(present, factor)
@@ -88,6 +90,9 @@ def _equal(old: Tensor | None, new: Tensor | None) -> bool:
 
 
 class Window:
+    stock_seed = False  # every backward pass starts from exactly `scale / accumulate`
+    uneven = False  # and does so on several ranks too, whose weights may change with every micro-batch
+
     def __init__(self) -> None:
         self.sums = Sums()
         self.params: list[Tensor] = []
@@ -113,7 +118,7 @@ class Window:
         self.sums.clear()
         self.micro_batches = 0
         self.passes = 0  # backward passes: a micro-batch that is known to weigh 0 gets none
-        self.span = 1.0  # `accumulate`, rounded up to a power of two
+        self.span = 1.0  # `accumulate`, rounded up to a power of two unless `stock_seed`
         self.divisor: float | Tensor = 1.0  # of what is in `.grad`
         self.sums_divisor = 1.0
         self.masking = False
@@ -126,7 +131,7 @@ class Window:
         overflow = self.overflow
         self.params = index.everything
         self.clear()
-        self.overflow, self.span = overflow, span_of(accumulate)
+        self.overflow, self.span = overflow, float(accumulate) if self.stock_seed else span_of(accumulate)
         self.halves = [param for param in self.params if param.dtype in HALF]  # a frozen one may be thawed
         self.trains_halves = any(param.requires_grad for param in self.halves)
         self.loss, self.weight, self.overflows = torch.zeros(3, dtype=torch.float64, device=index.home)
@@ -148,7 +153,7 @@ class Window:
         if self.passes > 1 and (self.halves or self.masking):
             self._set_aside()
             if not isinstance(self.divisor, Tensor):
-                _multiply(list(map(grad_of, self.params)), self.divisor / self.sums_divisor)
+                multiply(list(map(grad_of, self.params)), self.divisor / self.sums_divisor)
             self.divisor = self.sums_divisor
         empty = self.weight == 0
         factor = self.divisor / (scale * self.weight if mean else scale)
@@ -180,6 +185,17 @@ class Window:
         for param, gradient in zip(self.params, self._seen, strict=False):
             if param.grad is None:
                 param.grad = gradient
+
+    def expose(self) -> None:
+        """Leave something for `zero_grad()` to take, even if all the gradients are in the sums."""
+        if not self._versions and (held := [param for param in self.params if id(param) in self.sums.held]):
+            smallest = min(held, key=Tensor.numel)
+            smallest.grad = torch.zeros_like(self.sums.held[id(smallest)], dtype=smallest.dtype)
+            self.remember()
+
+    def was_zeroed(self) -> bool:
+        """Whether a `zero_grad()` since the last micro-batch has taken all its gradients."""
+        return all(param.grad is None for param in self.params) and bool(self._versions)
 
     def verify(self, index: ParameterIndex) -> None:
         """Raise if `.grad` has changed since the last micro-batch."""
@@ -283,7 +299,7 @@ class Window:
             self.divisor = wanted
             return 1 / self.span
         # The seed has the dtype of the loss. In half, only a power of two would not be rounded.
-        exact = self.trains_halves or dtype in HALF or (self.span == 1 and not self.passes)
+        exact = self.stock_seed or self.trains_halves or dtype in HALF or (self.span == 1 and not self.passes)
         wanted = wanted if exact else _power_of_two(wanted)
         if not self.passes:
             self.divisor = self.sums_divisor = wanted
@@ -293,10 +309,10 @@ class Window:
 
     def _move_divisor(self, wanted: float) -> None:
         if wanted > self.sums_divisor * _REACH:
-            _multiply(list(self.sums.held.values()), self.sums_divisor / wanted)
+            multiply(list(self.sums.held.values()), self.sums_divisor / wanted)
             self.sums_divisor = wanted
         wanted = max(wanted, self.sums_divisor / _REACH)
-        _multiply(list(map(grad_of, self.params)), float(self.divisor) / wanted)
+        multiply(list(map(grad_of, self.params)), float(self.divisor) / wanted)
         self.divisor = wanted
 
     def _set_aside(self) -> None:

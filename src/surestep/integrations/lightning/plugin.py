@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.plugins.precision import HalfPrecision, Precision
+from lightning.pytorch.plugins.precision import DoublePrecision, HalfPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import GradClipAlgorithmType
@@ -34,7 +34,13 @@ from surestep.integrations._grad_scaler import load_scale
 from surestep.integrations.lightning.requeue import Requeue
 from surestep.integrations.lightning.schedulers import StepSchedulers
 
-_OURS: dict[Any, str] = {"32-true": "fp32", "16-mixed": "fp16-mixed", "16-true": "fp16-true"}
+_DOUBLE = "64-true"  # Lightning's own plugin casts for it, and the stepper leaves the module alone
+_OURS: dict[Any, str | None] = {
+    "32-true": "fp32",
+    "16-mixed": "fp16-mixed",
+    "16-true": "fp16-true",
+    _DOUBLE: None,
+}
 # `trainer.precision` has to be a name that Lightning knows. It sizes the model summary, for one.
 _THEIRS: dict[Any, Any] = {ours: theirs for theirs, ours in _OURS.items()} | {
     None: "32-true",
@@ -67,7 +73,7 @@ class SurestepPrecision(Precision):
         self._ema = ema
         self._keep_fp32 = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
         self._loss_scale, self._max_skips = loss_scale, count("max_skips", max_skips)
-        self.precision = _THEIRS.get(self._name, self._name)
+        self.precision = "64-true" if precision == _DOUBLE else _THEIRS.get(self._name, self._name)
         self.report: Report | None = None
         self._inputs = Precision()  # the stock plugin whose way with a batch we follow
         self._weights: dict[int, float | Tensor] = {}  # by the number of its batch; one at most
@@ -84,14 +90,21 @@ class SurestepPrecision(Precision):
         self._weights = {self._batch_number(): weight}
 
     def convert_module(self, module: LightningModule) -> LightningModule:
-        """Casts nothing: there is no optimizer yet to keep the masters."""
+        """Narrows nothing: there is no optimizer yet to keep the masters."""
         self._trainer = module.trainer
         _refuse_strategy(self._trainer)
         self._requeue.intercept(self._trainer)
         if self._trainer.state.fn == TrainerFn.FITTING:
             _refuse_module(module)
             self._release()
+        self._stock().convert_module(module)
         return module
+
+    def tensor_init_context(self) -> Any:
+        return self._stock().tensor_init_context()
+
+    def module_init_context(self) -> Any:
+        return self._stock().module_init_context()
 
     def connect(
         self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
@@ -105,15 +118,15 @@ class SurestepPrecision(Precision):
         if narrow and self._dtypes.trainable in HALF and not self._dtypes.autocast:
             self._inputs = HalfPrecision(self.precision)
         else:
-            self._inputs = Precision()
+            self._inputs = self._stock()
         return model, optimizers, lr_schedulers
 
     def convert_input(self, data: Any) -> Any:
         return self._inputs.convert_input(data)
 
-    def forward_context(self) -> AbstractContextManager[Any]:
+    def forward_context(self) -> Any:
         if self._dtypes.autocast is None:
-            return nullcontext()
+            return self._stock().forward_context()
         return torch.autocast(self._trainer.strategy.root_device.type, self._dtypes.autocast)
 
     @contextmanager
@@ -122,13 +135,15 @@ class SurestepPrecision(Precision):
         stepper.accumulate = self._trainer.accumulate_grad_batches
         if self._starting:
             self._built().undo_zero_grad()  # Lightning begins a run with one, after loading a window
-        if (left := self._built().micro_batches) and loop.epoch_loop.batch_idx % stepper.accumulate == 0:
+        first = loop.epoch_loop.batch_idx % stepper.accumulate == 0
+        if (left := self._built().micro_batches) and first:
             log.warning("%d micro-batches are dropped: the Trainer left their window without a step", left)
             stepper.discard()  # as its zero_grad() is about to
+        elif self.report is not None and (loop._skip_backward or not first):
+            stepper.optimizers[0].zero_grad()  # Lightning will not, and would use the last gradients again
         self.report, self._starting = None, False
         self._requeue.attend()
-        self._schedulers.take_over()
-        with stepper.forward(last=not loop._should_accumulate()):
+        with stepper.forward(last=not loop._should_accumulate()), self._stock().forward_context():
             yield
 
     def val_step_context(self) -> Any:
@@ -143,7 +158,8 @@ class SurestepPrecision(Precision):
             )
         divisor = self._trainer.accumulate_grad_batches  # Lightning has divided by it, in a short window too
         weight = self._weights.pop(self._batch_number(), 1.0)
-        self.stepper.backward(tensor if divisor == 1 else tensor * divisor, weight, **kwargs)
+        self._built().refuse_stray_gradients("add that loss to the one that training_step returns")
+        self._built().backward(tensor if divisor == 1 else tensor * divisor, weight, **kwargs)
 
     def optimizer_step(
         self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
@@ -153,7 +169,12 @@ class SurestepPrecision(Precision):
                 f"{min(kwargs)}=: a guarded update passes no arguments to the optimizer's step; leave it out"
             )
         loss = closure()
-        self.report = self.stepper.flush()
+        if not self._built().micro_batches:  # every step returned None
+            self._built().refuse_stray_gradients("return that loss from training_step")
+            self.stepper.discard()  # which keeps what their forward passes wrote
+            self._after_closure(model, optimizer)
+            adapter_for(self.stepper.optimizers[0]).mark_stepped()
+        self.report = self._built().flush()
         return loss
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -173,6 +194,10 @@ class SurestepPrecision(Precision):
         if self._embedded is None:
             raise RuntimeError("SurestepPrecision has no stepper yet; trainer.fit() builds it")
         return self._embedded
+
+    def _stock(self) -> Precision:
+        """The stock plugin that does what the stepper does not: nothing, but for float64."""
+        return DoublePrecision() if self.precision == _DOUBLE else Precision()
 
     def _batch_number(self) -> int:
         """It holds from before a batch is moved to the device until after `on_train_batch_end`."""
@@ -197,7 +222,7 @@ class SurestepPrecision(Precision):
         self._clips_itself = is_overridden("configure_gradient_clipping", module)
         limit = None if self._clips_itself else max(trainer.gradient_clip_val or 0, 0) or None
         by_value = trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE
-        self._schedulers = StepSchedulers(trainer)
+        schedulers = StepSchedulers(trainer)
         stepper = Stepper(
             model,
             optimizer,
@@ -205,7 +230,7 @@ class SurestepPrecision(Precision):
             keep_fp32=self._keep_fp32,
             clip_norm=None if by_value else limit,
             clip_value=limit if by_value else None,
-            scheduler=self._schedulers,
+            scheduler=schedulers,
             loss_scale=self._loss_scale,
             max_skips=self._max_skips,
             ema=self._ema,
@@ -213,7 +238,8 @@ class SurestepPrecision(Precision):
         watchers = [module, *trainer.callbacks]
         if self._clips_itself or any(is_overridden("on_before_optimizer_step", each) for each in watchers):
             stepper.register_gradient_hook(self._run_hooks)  # only then: it costs a pass, and a GPU a wait
-        self._embedded, self._module = EmbeddedStepper(stepper, optimizer), module
+        self._embedded, self._module = EmbeddedStepper(stepper, optimizer, schedules=True), module
+        schedulers.intercept(self._embedded.advance_schedulers)
         # Where an optimizer has this, the Trainer calls it on every rank before it saves from rank 0.
         vars(optimizer)["consolidate_state_dict"] = self._before_save
         return model

@@ -1,9 +1,8 @@
-"""Lightning steps its step schedulers after a skip too, so the stepper takes them over."""
+"""Lightning steps its step schedulers after a skip too, so the stepper says whether it does."""
 
 from __future__ import annotations
 
-import sys
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -12,36 +11,29 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from surestep.host_api import snapshot_schedulers
 
 
-@dataclass
-class _TakenOver(LRSchedulerConfig):
-    """Still the Trainer's to save and to monitor, but with a `frequency` that never comes round."""
-
-    every: int = 1
-
-
 class StepSchedulers:
     """The Trainer's step schedulers, as one scheduler for a stepper. Checkpoints hold this class's name."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
 
-    def take_over(self) -> None:
-        """Before each batch, since the rate finder and weight averaging swap the schedulers."""
-        configs = self._trainer.lr_scheduler_configs
-        for at, config in enumerate(configs):
-            if config.interval == "step" and not (config.reduce_on_plateau or isinstance(config, _TakenOver)):
-                configs[at] = _TakenOver(**vars(config) | {"frequency": sys.maxsize}, every=config.frequency)
+    def intercept(self, advance: Callable[[], None]) -> None:
+        """Have the Trainer call `advance` at the moment when it would step them."""
+        self._advance = advance
+        vars(self._trainer.fit_loop.epoch_loop)["update_lr_schedulers"] = self._update
 
     def step(self) -> None:
+        self._stock("step", False)
+
+    def _update(self, interval: str, update_plateau_schedulers: bool) -> None:
+        if interval != "step" or update_plateau_schedulers:
+            self._stock(interval, update_plateau_schedulers)
+        elif not self._trainer.fit_loop._should_accumulate():
+            self._advance()
+
+    def _stock(self, interval: str, plateau: bool) -> None:
         loop = self._trainer.fit_loop.epoch_loop
-        steps = loop.automatic_optimization.optim_progress.optimizer.step.total
-        steps.completed += 1  # a hook that reads `global_step` expects this update to be counted already
-        try:
-            for config in self._configs():
-                if (loop.batch_idx + 1) % config.every == 0:
-                    self._trainer.lightning_module.lr_scheduler_step(config.scheduler, None)
-        finally:
-            steps.completed -= 1
+        type(loop).update_lr_schedulers(loop, interval, plateau)
 
     def state_dict(self) -> dict[str, Any]:
         """The way back from a step, for a skip that a GPU reports late.
@@ -57,5 +49,6 @@ class StepSchedulers:
         if "undo" in state:
             state["undo"]()
 
-    def _configs(self) -> list[_TakenOver]:
-        return [config for config in self._trainer.lr_scheduler_configs if isinstance(config, _TakenOver)]
+    def _configs(self) -> list[LRSchedulerConfig]:
+        configs = self._trainer.lr_scheduler_configs
+        return [config for config in configs if config.interval == "step" and not config.reduce_on_plateau]

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from surestep import Report, Stepper
 from surestep.host_api import EmbeddedStepper, adapter_for, count, log_once, precision_named, swap_for_fused
 from surestep.integrations._grad_scaler import load_scale
+from surestep.integrations._iterations import window_length
 from surestep.integrations.mmengine import options
 from surestep.integrations.mmengine.casting import cast_wrapped
 
@@ -68,11 +69,7 @@ class SurestepOptimWrapper(OptimWrapper):
     @property
     def stepper(self) -> Stepper:
         """It exists once the wrapper has met the model, which the runner sees to before `before_train`."""
-        if self._embedded is None:
-            raise RuntimeError(
-                "the optim wrapper has not met its model yet; run the forward pass in optim_context(model)"
-            )
-        return self._embedded.stepper
+        return self._met().stepper
 
     def weigh(self, weight: float | Tensor) -> None:
         """Say how many samples or tokens the mean loss of the next micro-batch covers. The default is 1."""
@@ -103,12 +100,14 @@ class SurestepOptimWrapper(OptimWrapper):
                 "backward: the stock wrapper would add this loss to the last one, but a window is averaged; "
                 "add several losses up first, and pass each micro-batch's through scale_loss()"
             )
-        if not embedded.micro_batches and any(p.grad is not None for p in self._parameters()):
+        if embedded.stray_gradients():
             log_once(
                 "gradients from a backward pass outside the optim wrapper are discarded, where the stock "
                 "one adds them; add that loss to the one for update_params(), or call zero_grad() first"
             )
-        embedded.stepper.backward(loss, weight, **kwargs)
+        length = window_length(self._inner_count, self._accumulative_counts, self._max_counts)
+        embedded.stepper.accumulate = length if announced else 1  # what the stock wrapper divides by
+        embedded.backward(loss, weight, **kwargs)
         self._inner_count += 1
 
     def step(self, **kwargs: Any) -> None:
@@ -116,7 +115,7 @@ class SurestepOptimWrapper(OptimWrapper):
             raise ValueError(
                 f"{min(kwargs)}=: a guarded update passes no arguments to the optimizer's step; leave it out"
             )
-        self.report = report = self.stepper.flush()
+        self.report = report = self._met().flush()
         if report is None:
             raise RuntimeError(
                 "step: this optim wrapper has had no loss since its last update, and does not use gradients "
@@ -157,6 +156,13 @@ class SurestepOptimWrapper(OptimWrapper):
         self._grad_scaler = dict(scaler)
         if self._embedded is not None:
             self._catch_up(self._embedded)
+
+    def _met(self) -> EmbeddedStepper:
+        if self._embedded is None:
+            raise RuntimeError(
+                "the optim wrapper has not met its model yet; run the forward pass in optim_context(model)"
+            )
+        return self._embedded
 
     def _meet(self, model: nn.Module) -> EmbeddedStepper:
         """Build the stepper. Not earlier: the masters must start from the initialised or loaded weights."""

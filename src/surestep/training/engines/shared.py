@@ -5,7 +5,9 @@ Averaging keeps that true, however often it is done and by whom. So an engine ma
 the end of the window averages whatever is left.
 
 That needs one divisor on all ranks. It is fixed when the window opens, from the weights of the last one, so
-that a backward pass starts from about `scale / accumulate` as it does in one process.
+that a backward pass starts from about `scale / accumulate` as it does in one process. Under a
+trainer it is not rounded, so that equal weights give exactly that; if the trainer's weights are `uneven`, the
+ranks agree on it again for each micro-batch.
 """
 
 from __future__ import annotations
@@ -19,11 +21,12 @@ import torch
 from torch import Tensor
 
 from surestep.optim.adapters import Adapter
+from surestep.optim.gradients import grad_of
 from surestep.optim.sums import Sums
 from surestep.training.engines.base import Engine
 from surestep.training.engines.replicas import DriftCheck, average
 from surestep.training.parameter_index import ParameterIndex
-from surestep.training.window import Totals, Window
+from surestep.training.window import Totals, Window, multiply
 
 
 class Shared(Engine):
@@ -65,13 +68,6 @@ class Shared(Engine):
         """Go on from the `state` of an engine of this kind."""
 
 
-def _divisor(weight: Tensor, count: Tensor) -> Tensor:
-    """The mean weight, rounded up to a power of two. NaN if there is none."""
-    mean = weight / count
-    mantissa = torch.frexp(mean).mantissa
-    return mean / mantissa.masked_fill(mantissa == 0.5, 1)
-
-
 def _masked(weight: float | Tensor, gradient: Tensor | None) -> Tensor | None:
     if gradient is None or (gradient.is_sparse and weight):
         return gradient
@@ -84,6 +80,7 @@ class SharedWindow(Window):
     def __init__(self, engine: Shared) -> None:
         self._engine, self._ranks, self._drift = engine, engine.ranks, DriftCheck(engine.ranks)
         self._agreed: Tensor | None = None  # the divisor
+        self._agreed_span = 0.0  # of the window whose weights it comes from
         super().__init__()
 
     def clear(self) -> None:
@@ -101,9 +98,9 @@ class SharedWindow(Window):
                 "loss: it has no graph, but the other ranks wait for this one's backward pass; to drop a "
                 "micro-batch, give the model's own loss with weight=0"
             )
-        if self._agreed is None:
-            own = torch.stack([(self.weight + weight) * self.span, self._weighty + (weight > 0)])
-            self._agreed = _divisor(*self._ranks.total(own)).nan_to_num(1, 1, 1)
+        resized = self.stock_seed and not self.micro_batches and self.span != self._agreed_span
+        if self._agreed is None or resized or self.uneven:
+            self._agreed = self._agree_on(weight)
         self._agreed = self._agreed.to(scale.device)
         if options.get("inputs") is not None:
             options = {**options, "inputs": self._engine.in_graph(options["inputs"])}
@@ -113,6 +110,24 @@ class SharedWindow(Window):
             self._propagate(loss, seed, weight, options)
         self._weighty = self._weighty + (weight > 0)
         self._count()
+
+    def _agree_on(self, weight: float | Tensor) -> Tensor:
+        """A divisor for this micro-batch of all the ranks. What is held is brought into line with it."""
+        zero = torch.zeros_like(self.weight)
+        own = torch.stack([(zero + weight) * self.span, zero + (weight > 0)])
+        wanted, self._agreed_span = self._divisor(*self._ranks.total(own)).nan_to_num(1, 1, 1), self.span
+        if self.passes and self._agreed is not None:
+            held = [*map(grad_of, self.params), *self.sums.held.values()]
+            multiply(held, float(self._agreed) / float(wanted))
+        return wanted
+
+    def _divisor(self, weight: Tensor, count: Tensor) -> Tensor:
+        """The mean weight, rounded up to a power of two unless `stock_seed`. NaN if there is none."""
+        mean = weight / count
+        if self.stock_seed:
+            return mean
+        mantissa = torch.frexp(mean).mantissa
+        return mean / mantissa.masked_fill(mantissa == 0.5, 1)
 
     def average(self) -> None:
         self._set_aside()
@@ -129,7 +144,7 @@ class SharedWindow(Window):
         tallies, marks, extra = self._ranks.total(torch.cat(parts)).split(list(map(len, parts)))
         self._drift.compare(marks, self._index.defers)
         self.loss, self.weight, self.overflows, spanned, weighty = tallies
-        following = _divisor(spanned, weighty)
+        following, self._agreed_span = self._divisor(spanned, weighty), self.span
         self._used, self._agreed = divisor, torch.where(following.isfinite(), following, divisor)
         return super().close(scale / (divisor * size), mean, extra)
 
@@ -144,6 +159,7 @@ class SharedWindow(Window):
             "rank": self._ranks.rank,
             "engine": self._engine.name,
             "divisor": None if self._agreed is None else float(self._agreed),
+            **({"span": self._agreed_span} if self.stock_seed else {}),
             "weighty": int(self._weighty) if self.micro_batches else 0,
             "wrappers": self._engine.state(),
         }
@@ -152,6 +168,7 @@ class SharedWindow(Window):
         self._drift, self._agreed = DriftCheck(self._ranks), None
         if saved is None:
             return
+        self._agreed_span = saved.get("span", 0.0)
         if saved["divisor"] is not None:
             self._agreed = torch.tensor(saved["divisor"], dtype=torch.float64, device="cpu")
         if self.micro_batches:
