@@ -82,8 +82,8 @@ class Leftovers:
                 continue
             # Always a new tensor object: DDP would give its own back as a later `.grad`.
             summed = source.dtype != param.dtype
-            gradient = (torch.empty_like(param) if summed else source.detach()).as_subclass(_Unread)
-            gradient.source, gradient.decision = source, decision
+            gradient: Any = torch.empty_like(param) if summed else source.detach()
+            gradient.__class__, gradient.source, gradient.decision = _Unread, source, decision
             param.grad = gradient
             if summed:
                 self._of_sums.append(weakref.ref(gradient))
