@@ -7,7 +7,7 @@ from surestep.functions import diagnose, export, load, save
 from surestep.insight.finding import Finding
 from surestep.kernels.choice import backend
 from surestep.loss_scale import DynamicLossScale
-from surestep.optim import SGD, Adam, AdamW, MasterWeights, Muon
+from surestep.optim import LAMB, SGD, Adam, AdamW, CustomOptimizer, Lion, MasterWeights, Muon, RMSprop
 from surestep.optim.precision import cast
 from surestep.recording.recorder import Recorder
 from surestep.report import Outcome, Report
@@ -17,16 +17,20 @@ from surestep.update.guard import guarded_step
 
 __all__ = [
     "EMA",
+    "LAMB",
     "SGD",
     "Adam",
     "AdamW",
     "CheckpointError",
+    "CustomOptimizer",
     "DivergenceError",
     "DynamicLossScale",
     "Finding",
+    "Lion",
     "MasterWeights",
     "Muon",
     "Outcome",
+    "RMSprop",
     "Recorder",
     "Report",
     "Stepper",

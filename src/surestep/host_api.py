@@ -31,7 +31,7 @@ from surestep.optim.base import laid_out_like, refuse_shared
 from surestep.optim.fused import Group, check_range
 from surestep.optim.gradients import edited_as_grad, nan_as_zero
 from surestep.optim.interception import method_around
-from surestep.optim.namesakes import NAMESAKES, swap_for_fused
+from surestep.optim.namesakes import NAMESAKES, OPTIMIZER_TYPES, swap_for_fused
 from surestep.optim.precision import as_module, precision_named
 from surestep.optim.scaled_gradients import ScaledGradients
 from surestep.report import Report, cause
@@ -64,6 +64,7 @@ __all__ = [  # noqa: RUF022
     "Adapter",
     "swap_for_fused",
     "NAMESAKES",
+    "OPTIMIZER_TYPES",
     "method_around",
     "laid_out_like",
     "Group",

@@ -31,7 +31,7 @@ def test_the_shapes_are_those_of_the_real_models():
         assert list(models.llama()) == shapes(transformers.LlamaModel(llama))
 
 
-@pytest.mark.parametrize("rule", contenders.RULES)
+@pytest.mark.parametrize("rule", ["adamw", "sgd"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_contenders_all_make_the_same_updates(rule, dtype):
     weights, gradients = timing.tensors([(700, 600), (7,)], dtype, torch.device("cpu"))
@@ -53,10 +53,35 @@ def assert_same_updates(own, peer, rule, dtype):
     assert not torch.equal(field["peer"].params[0], weights[0])
 
 
-@pytest.mark.parametrize("rule", contenders.RULES)
+@pytest.mark.parametrize("rule", ["adamw", "sgd"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_foreach_makes_our_updates(rule, dtype, backend):
     assert_same_updates(contenders.ours, "foreach", rule, dtype)
+
+
+@pytest.mark.parametrize("rule", ["lion", "lamb", "rmsprop"])
+def test_foreach_makes_the_updates_of_our_custom_optimizers(rule, monkeypatch):
+    pytest.importorskip("timm")
+    monkeypatch.setenv("SURESTEP_BACKEND", "reference")  # which compiles nothing
+    assert_same_updates(contenders.ours, "foreach", rule, torch.float32)
+
+
+def test_a_rule_that_torch_does_not_fuse_is_timed_against_foreach():
+    arguments = [
+        "bench",
+        "--model",
+        "mobilenet",
+        "--dtype",
+        "fp32",
+        "--rounds",
+        "1",
+        "--optimizer",
+        "rmsprop",
+    ]
+    (result,) = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)["results"]
+    assert result["ms"].keys() == {"surestep", "floor", "foreach"}
+    assert "tuned:" in CliRunner().invoke(app, [*arguments, "--optimizer", "sgd"]).stdout
+    assert CliRunner().invoke(app, ["bench", "--layouts", "--optimizer", "lion"]).exit_code == 2
 
 
 def test_fairseqs_algorithm_makes_the_updates_of_our_fp16_optimizer():

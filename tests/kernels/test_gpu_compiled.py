@@ -20,7 +20,7 @@ from surestep.update import stages
 from tests.kernels.toy_rules import OPERATIONS, FourMoments, NoMoment, OneMoment, rule_of
 from tests.support import fake_gpu
 from tests.support.layouts import LAYOUTS, LEAN, options
-from tests.support.optimizers import ADAM, OPTIMIZERS, SGD
+from tests.support.optimizers import ADAM, ADAMW, SGD
 from tests.support.tensors import DTYPES, parameter
 
 triton = pytest.importorskip("triton")
@@ -40,14 +40,14 @@ def launches():
             param.grad = torch.ones_like(param)
             for factor in 1.0, number:
                 sums.add([param], factor)
-            for kind, held in product([*OPTIMIZERS, SGD.variant()], ({}, sums.held)):
+            for kind, held in product([ADAMW, ADAM, SGD, SGD.variant()], ({}, sums.held)):
                 sources = [adapt(kind.make([param])).gather(held)]
                 stages.apply(sources, number.repeat(4), deferred=True)
             for norm, bound in product((1.0, 2.0, torch.inf), (1.0, torch.inf)):
                 stages.measure([adapt(surestep.SGD([param])).gather({})], number, Clip(1, norm, bound))
         param = torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
         param.grad = torch.ones_like(param)
-        for kind, layout in product([kind for kind in OPTIMIZERS if kind is not ADAM], LEAN):
+        for kind, layout in product([ADAMW, SGD], LEAN):
             sources = [adapt(kind.make([param], **options(layout))).gather({})]
             stages.apply(sources, number.repeat(4), deferred=True)
         for layout in LAYOUTS:  # the average as a stream of the update, then in a pass of its own

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import surestep
-from tests.support.optimizers import SGD, every_optimizer_and
+from tests.support.optimizers import ADAM, ADAMW, SGD
 from tests.support.tensors import DTYPES, short
 
 
@@ -26,7 +26,7 @@ class Launches(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=short)
-@every_optimizer_and(SGD.variant())
+@pytest.mark.parametrize("kind", [ADAMW, ADAM, SGD, SGD.variant()], ids=repr)
 def test_the_operations_do_not_grow_with_the_number_of_tensors(kind, dtype):
     def launches(tensors):
         params = [nn.Parameter(torch.randn(3, 5, dtype=dtype)) for _ in range(tensors)]

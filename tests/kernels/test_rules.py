@@ -141,9 +141,10 @@ def test_numbers_compile_nothing_and_a_branch_follows_its_option(backend):
     assert list(map(formulas.index, formulas)) == [0, 0, 2, 2, 0]
 
 
-def test_arithmetic_on_options_is_done_in_float64(backend):
+def test_arithmetic_on_options_and_the_step_is_done_in_float64(backend):
     def update(weight, gradient, state, group, step):
-        return gradient * ((1 - group["lr"] ** step) * 2.0**40)
+        one = (math.exp(step) - math.e) * 2.0**20 + 1
+        return gradient * ((1 - group["lr"] ** step) * 2.0**40 * one)
 
     param = parameter([0.0], grad=[1.0])
     toy(update)([param], lr=1 - 2.0**-40).step()  # in fp32 this rate is 1

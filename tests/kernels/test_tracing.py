@@ -37,6 +37,16 @@ REFUSED = {
     "state.get('m')": "starts at zero",
     "w if 'm' in state else g": "starts at zero",
     "state.__setitem__('m', 0.0)": "must be set to a tensor",
+    "w * g.sum(0)": "only on the whole tensor",
+    "w * torch.mean(g, dim=1)": "only on the whole tensor",
+    "w * g.norm(1)": "only the 2-norm",
+    "w * (g > 0).mean()": "call .float",
+    "w if g.norm() > 1 else g": "use torch.where",
+    "w * g.sum().item()": "item is not available",
+    "w * g.sum().__iadd__(g)": "has no room",
+    "state.__setitem__('m', g.sum())": "declare it 'scalar'",
+    "state.__setitem__('s', g)": "is declared 'scalar'",
+    "w.mean()": "must return the new weight",
     "None": "must return the new weight",
 }
 
@@ -45,7 +55,7 @@ REFUSED = {
 def test_the_constructor_refuses_what_no_kernel_can_do(expression, advice):
     update = eval(f"lambda w, g, state, group, step: {expression}")
     with pytest.raises(ValueError, match=advice):
-        toy(update, m="signed")([parameter()], table={})
+        toy(update, m="signed", s="scalar")([parameter()], table={})
     assert type(math.sqrt) is type(math.floor)
 
 
@@ -73,7 +83,7 @@ def test_a_branch_is_refused_once_a_group_takes_it_and_before_anything_moves():
 
 @pytest.mark.parametrize(
     ("kinds", "message"),
-    [({"m": "unsigned"}, "use 'signed' or 'positive'"), ({"step": "signed"}, "rename the moment")],
+    [({"m": "unsigned"}, "use 'signed', 'positive' or 'scalar'"), ({"step": "signed"}, "rename the moment")],
 )
 def test_a_bad_declaration_is_refused(kinds, message):
     with pytest.raises(ValueError, match=message):

@@ -11,7 +11,16 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import surestep
-from tests.support.optimizers import ADAM, ADAMW, OPTIMIZERS, SGD, every_optimizer, every_optimizer_and
+from tests.support.optimizers import (
+    ADAM,
+    ADAMW,
+    OPTIMIZERS,
+    RMSPROP,
+    SGD,
+    UNLISTED,
+    every_optimizer,
+    every_optimizer_and,
+)
 from tests.support.tensors import (
     DTYPES,
     HALF,
@@ -55,7 +64,7 @@ def both(kind, params, others, **options):
 def test_every_public_optimizer_is_in_the_shared_list():
     public = [getattr(surestep, each) for each in surestep.__all__]
     classes = {each for each in public if inspect.isclass(each) and issubclass(each, torch.optim.Optimizer)}
-    assert {kind.ours for kind in OPTIMIZERS} == classes - {surestep.MasterWeights}
+    assert {kind.ours for kind in OPTIMIZERS} == classes - UNLISTED
 
 
 @pytest.mark.independent_parameters
@@ -118,6 +127,8 @@ def test_signature_and_defaults_are_torchs(kind):
 @every_optimizer
 @pytest.mark.parametrize("option", ["foreach", "fused", "capturable"])
 def test_torchs_choice_of_implementation_is_accepted(backend, kind, option):
+    if (kind, option) == (RMSPROP, "fused"):
+        pytest.skip("torch has no fused RMSprop")
     params, others = twins()
     ours = kind.ours(params, lr=0.1, **{option: True})
     theirs = kind.stock(others, lr=0.1)

@@ -226,7 +226,7 @@ def test_step_hooks_run_once_around_the_update(backend, kind, step):
     optimizer.register_step_pre_hook(lambda *_: seen.append(param.item()))
     optimizer.register_step_post_hook(lambda *_: seen.append(param.item()))
     step(optimizer)
-    assert seen == pytest.approx([0, -1])
+    assert seen == pytest.approx([0, -10 if kind.ours is surestep.RMSprop else -1])
 
 
 def test_state_dict_hooks_see_and_may_replace_the_whole_state(backend):

@@ -32,7 +32,11 @@ OPTIMIZERS = [
     ADAMW := Kind(surestep.AdamW, torch.optim.AdamW),
     ADAM := Kind(surestep.Adam, torch.optim.Adam, weight_decay=0.125, amsgrad=True),
     SGD := Kind(surestep.SGD, torch.optim.SGD, momentum=0.9, dampening=0.3),
+    RMSPROP := Kind(surestep.RMSprop, torch.optim.RMSprop, momentum=0.9, eps=1e-3),
 ]
+
+# The shared tests do not fit these, so each has tests of its own.
+UNLISTED = {surestep.MasterWeights, surestep.CustomOptimizer, surestep.Lion, surestep.LAMB, surestep.Muon}
 
 
 def every_optimizer_and(*variants):

@@ -382,6 +382,8 @@ def test_a_step_hook_may_move_a_parameter_and_change_the_rate(backend):
 @every_optimizer
 @pytest.mark.parametrize("options", [{}, {"fused": True}], ids=str)
 def test_our_optimizers_are_plain_ones_to_gradscaler(backend, kind, options):
+    if kind.ours is surestep.RMSprop and "fused" in options:
+        pytest.skip("torch has no fused RMSprop")
     params, others = twins(shapes=[(5,)])
     ours, theirs = kind.ours(params, lr=0.1, **options), kind.stock(others, 0.1)
     assert not getattr(ours, "_step_supports_amp_scaling", False)

@@ -14,13 +14,15 @@ from surestep import groups
 from surestep.config.files import join
 from surestep.config.schema import Fields, checked, chosen, errors_named, fields_of
 from surestep.groups.builders import Group
-from surestep.optim.namesakes import NAMESAKES
+from surestep.optim.custom import CustomOptimizer
+from surestep.optim.namesakes import NAMESAKES, OPTIMIZER_TYPES
 
 _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     name: NAMESAKES.get(kind, kind)
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
 }
+_OPTIMIZERS |= OPTIMIZER_TYPES
 
 _BUILDERS: dict[str, Callable[..., list[Group]]] = {
     "no_decay": groups.no_decay,
@@ -30,13 +32,24 @@ _BUILDERS: dict[str, Callable[..., list[Group]]] = {
 _SHARED = ("lr", "weight_decay")
 
 
+def _chosen(section: object) -> tuple[Callable[..., Optimizer], dict[str, Any]]:
+    """In a mapping, `type` may be an optimizer of the user's own. A file cannot name one."""
+    if (
+        isinstance(section, dict)
+        and isinstance(kind := section.get("type"), type)
+        and issubclass(kind, CustomOptimizer)
+    ):
+        return kind, {key: value for key, value in section.items() if key != "type"}
+    return chosen("optimizer", section, _OPTIMIZERS)
+
+
 class OptimizerPlan:
     """The two sections, checked, and ready to be applied to a model."""
 
     def __init__(self, optimizer: object, grouping: object) -> None:
         if isinstance(optimizer, list):
             raise ValueError("optimizer: a config holds one; for several, pass them to Stepper yourself")
-        self._kind, rest = chosen("optimizer", optimizer, _OPTIMIZERS)
+        self._kind, rest = _chosen(optimizer)
         if self._kind is torch.optim.LBFGS:
             raise ValueError("optimizer.type: LBFGS needs a closure, which a stepper lacks; choose another")
         self._fields = fields_of(self._kind, without=("params",))

@@ -83,7 +83,9 @@ def fields_of(function: Callable[..., Any], without: Collection[str] = ()) -> Fi
     hints = get_type_hints(target, localns=vars(abc))
     return {
         name: (
-            as_written(hints.get(name, Any)),
+            as_written(
+                hints.get(name, Any if argument.annotation is argument.empty else argument.annotation)
+            ),
             ... if argument.default is argument.empty else argument.default,
         )
         for name, argument in inspect.signature(function).parameters.items()

@@ -11,14 +11,22 @@ from surestep.integrations._extras import require
 require("mmcv", extra="mmcv")
 
 from mmcv import runner as stock
+from mmcv.utils import Registry
 
 from surestep import DynamicLossScale, Stepper
-from surestep.host_api import LossScale, count, positive, swap_for_fused
+from surestep.host_api import OPTIMIZER_TYPES, LossScale, count, positive, swap_for_fused
 from surestep.integrations._grad_scaler import load_scale, rule_for, scale_state
 from surestep.integrations._iterations import DONE, GradClip, Iterations, clipping, window_length
 from surestep.integrations.apex._driver import Driver, driver_of, stepper_arguments
 
 __all__ = ["ApexOptimizerHook", "GradientCumulativeFp16OptimizerHook", "GradientCumulativeOptimizerHook"]
+
+# mmcv looks a name such as "surestep.RMSprop" up in the registry of that scope.
+_SCOPED = stock.OPTIMIZERS.children.get("surestep")
+if _SCOPED is None:
+    _SCOPED = Registry("optimizer", parent=stock.OPTIMIZERS, scope="surestep")
+for _name, _kind in OPTIMIZER_TYPES.items():
+    (_SCOPED if "." in _name else stock.OPTIMIZERS).register_module(force=True, module=_kind)
 
 
 @stock.HOOKS.register_module(force=True)

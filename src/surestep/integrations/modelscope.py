@@ -18,15 +18,19 @@ import modelscope.trainers.hooks.optimizer.apex_optimizer_hook  # noqa: F401
 from modelscope.trainers.hooks import CheckpointHook, EvaluationHook, Hook
 from modelscope.trainers.hooks.builder import HOOKS
 from modelscope.trainers.hooks.optimizer.base import OptimizerHook, OptimizerProcessor
+from modelscope.trainers.optimizer.builder import OPTIMIZERS
 
 from surestep import Stepper
-from surestep.host_api import TrainerCheckpoint, count, swap_for_fused, unwrapped_for_cast
+from surestep.host_api import OPTIMIZER_TYPES, TrainerCheckpoint, count, swap_for_fused, unwrapped_for_cast
 from surestep.integrations._iterations import DONE, GradClip, Iterations
 from surestep.integrations.apex import amp
 from surestep.integrations.apex._driver import stepper_arguments
 from surestep.integrations.apex._options import options_for
 
 __all__ = ["ApexAMPOptimizerHook", "ApexOptimizerProcessor"]
+
+for _name, _kind in OPTIMIZER_TYPES.items():
+    OPTIMIZERS.register_module(module_name=_name, module_cls=_kind, force=True)
 
 
 class ApexOptimizerProcessor(OptimizerProcessor):

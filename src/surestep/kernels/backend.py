@@ -60,6 +60,17 @@ class Backend(Protocol):
         the result is not finite, the average becomes the weight: so it keeps no NaN, and an infinity stays.
         """
 
+    def constants(self, table: Table, layout: Layout, groups: Groups) -> Tensor:
+        """For each row, the formula's constants at the step that comes next. Nothing is counted or moved."""
+
+    def add_up(
+        self, table: Table, layout: Layout, stage: int, constants: Tensor, decision: Tensor
+    ) -> Partials:
+        """Take the sums of one of a rule's passes, in each chunk: a column for each of `formula.sums(stage)`.
+
+        Nothing moves. A sum is 0 where a row's case lacks it, and means nothing if the decision is to skip.
+        """
+
     def add(self, table: Table, factor: float | Tensor) -> None:
         """Add `factor` times a column of gradients into a column of sums, or overwrite those tagged 1.
 

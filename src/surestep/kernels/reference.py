@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from surestep.common.dtypes import HALF
+from surestep.kernels import reference_wholes
 from surestep.kernels.backend import Partials
 from surestep.kernels.batched import (
     BATCH,
@@ -74,7 +75,7 @@ def _update(
     weights, *moments = map(reals, values)
     state = dict(zip(layout.formula.keys, moments, strict=True))
     gradients = reals(scaled(pick(GRADIENT), by.multiplier, by.limit))
-    run_rule(layout.formula.update, weights, gradients, state, group, step)
+    run_rule(reference_wholes.update_for(layout.formula), weights, gradients, state, group, step)
 
     noises: Sequence[Tensor | None] = [None] * len(batch)
     if layout.stochastic:
@@ -151,7 +152,11 @@ class Reference:
         torch._foreach_add_(steps, constant(1, steps), alpha=1)
         numbers, width = list(map(float, layout.formula.rows(groups))), len(layout.formula.fields)
         rows = [tuple(numbers[start : start + width]) for start in range(0, len(numbers), width)]
-        options = dict(zip(rows, map(PlainOptions, groups.options), strict=True))
+        options: dict[tuple[float, ...], Options] = dict(
+            zip(rows, map(PlainOptions, groups.options), strict=True)
+        )
+        if layout.formula.wholes:
+            options = {row: {reference_wholes.ROW: row} for row in rows}
         alike = defaultdict(list)  # groups with equal rows can share a batch
         tags = np.asarray(table.tags)
         for index, (tag, step) in enumerate(zip(tags, torch.stack(steps).tolist(), strict=True)):
@@ -170,6 +175,14 @@ class Reference:
     def average(self, table: Table, weight: str, decision: Tensor, ema_rate: float) -> None:
         if not Decision.read(decision).reason:
             _average(table, weight, 0, ema_rate)
+
+    def constants(self, table: Table, layout: Layout, groups: Groups) -> Tensor:
+        return reference_wholes.constants(table, layout.formula, groups)
+
+    def add_up(
+        self, table: Table, layout: Layout, stage: int, constants: Tensor, decision: Tensor
+    ) -> Partials:
+        return reference_wholes.add_up(table, layout, stage, constants, Decision.read(decision))
 
     def add(self, table: Table, factor: float | Tensor) -> None:
         gradients, totals = table.column(0), table.column(1)

@@ -46,9 +46,9 @@ def check_range(name: str, value: Any, below: float = math.inf) -> None:
 
 
 class Fused(MasterOptimizer):
-    """Runs `update` as one fused kernel. docs/architecture.md says what a rule may do."""
+    """Runs `update` as one fused kernel. docs/custom.md says what a rule may do."""
 
-    moment_kinds: ClassVar[Mapping[str, str]] = {}  # "signed" or "positive", by the moment's key in the state
+    moment_kinds: ClassVar[Mapping[str, str]] = {}  # "signed", "positive" or "scalar", by the state's keys
 
     _signature_option: ClassVar[str | None] = None  # an option that only this optimizer's saved groups have
     _takes_sparse: ClassVar[bool] = False
@@ -129,9 +129,9 @@ class Fused(MasterOptimizer):
         if averaging is not None:
             params = list(compress(parameters(self), prepared.present))
             tables, rate = [averaging.join(*each, params) for each in tables], averaging.rate
-        for (table, layout), (variants, pick) in zip(tables, prepared.groups, strict=True):
+        for (table, layout), (variants, pick, wholes) in zip(tables, prepared.groups, strict=True):
             torch.autograd.graph.increment_version(table.column(WEIGHT))  # it cannot see a kernel's writes
-            table.shape.backend.apply(table, layout, Groups(variants, pick(options)), decision, rate)
+            table.shape.backend.apply(table, layout, Groups(variants, pick(options), wholes), decision, rate)
 
     def _group_of(self, param: Tensor) -> Group:
         """Each parameter's place in the groups is remembered, and found again if they have been edited."""

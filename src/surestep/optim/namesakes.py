@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import chain
 
 import torch
@@ -16,13 +17,23 @@ from surestep.common.torch_private import (
 )
 from surestep.optim.adam import Adam, AdamW
 from surestep.optim.fused import Fused
+from surestep.optim.lamb import LAMB
+from surestep.optim.lion import Lion
 from surestep.optim.masters import _widen_half_state
+from surestep.optim.rmsprop import RMSprop
 from surestep.optim.sgd import SGD
 
 NAMESAKES: dict[type[Optimizer], type[Fused]] = {
     torch.optim.Adam: Adam,
     torch.optim.AdamW: AdamW,
     torch.optim.SGD: SGD,
+}
+
+# Our other optimizers, by their `type` in a config. Where torch has the name, the bare name stays torch's.
+OPTIMIZER_TYPES: dict[str, Callable[..., Optimizer]] = {
+    "Lion": Lion,
+    "LAMB": LAMB,
+    "surestep.RMSprop": RMSprop,
 }
 
 

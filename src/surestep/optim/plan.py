@@ -38,6 +38,7 @@ class TableGroups(NamedTuple):
 
     variants: list[Variant]
     pick: Callable[[list[Any]], Any]  # from a list with an item for each of the optimizer's groups
+    wholes: Tensor | None = None  # see `wholes.py`
 
 
 class Prepared(NamedTuple):

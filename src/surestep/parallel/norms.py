@@ -49,12 +49,16 @@ def by_parameter(count: int, parts: Sequence[tuple[Integers, Partials]], largest
     sums = torch.zeros(count, 2, dtype=torch.float64, device=device)
     for places, (chunks, owners) in parts:
         if len(owners):
-            lengths = _sent(np.bincount(owners, minlength=len(places)), device)
-            # Unlike `index_add_`, this adds in a fixed order on a GPU.
-            sums[_sent(places, device)] = torch.segment_reduce(
-                send(chunks, device), "max" if largest else "sum", lengths=lengths, unsafe=True, initial=0
-            )
+            sums[_sent(places, device)] = by_row(len(places), Partials(send(chunks, device), owners), largest)
     return sums
+
+
+def by_row(count: int, partials: Partials, largest: bool = False) -> Tensor:
+    """The chunks' sums, combined for each row of a table. Unlike `index_add_`, a GPU adds in fixed order."""
+    lengths = _sent(np.bincount(partials.owners, minlength=count), partials.sums.device)
+    return torch.segment_reduce(
+        partials.sums, "max" if largest else "sum", lengths=lengths, unsafe=True, initial=0
+    )
 
 
 def _counts(param: Tensor, coordinate: Sequence[int]) -> bool:

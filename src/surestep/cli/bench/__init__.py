@@ -37,7 +37,7 @@ _LEGEND = {
     "grouped": "surestep with a group per parameter",
     "ema": "the same update of a Stepper, with ema=0.999",
     "timm": "the update, then ModelEmaV3, which averages in the weights' dtype",
-    "foreach": "foreach clipping and torch's foreach optimizer",
+    "foreach": "foreach clipping and torch's foreach optimizer, or else timm's",
     "compiled": "torch.compile of the clip and torch's optimizer",
     "deepspeed": "torch's norm and DeepSpeedCPUAdam",
     "fairseq": "its algorithm in plain torch, against surestep's FP16Optimizer",
@@ -86,6 +86,8 @@ def bench(
         raise typer.BadParameter("it takes no --dtype, --groups, --host or --against", param_hint="--layouts")
     if ema and (layouts or groups or host or against):
         raise typer.BadParameter("it takes no --layouts, --groups, --host or --against", param_hint="--ema")
+    if layouts and not all(RULES[rule].fused for rule in rules):
+        raise typer.BadParameter("it needs torch's fused optimizer, so adamw or sgd", param_hint="--layouts")
     if host:
         if model or groups or against or device != "cpu":
             raise typer.BadParameter(
@@ -209,7 +211,7 @@ def _layout_table(machine: dict[str, Any], results: list[dict[str, Any]]) -> Tab
 def _table(
     machine: dict[str, Any], results: list[dict[str, Any]], legend: Mapping[str, str] = _LEGEND
 ) -> Table:
-    others = [name for name in results[0]["ms"] if name != "surestep"]
+    others = list(dict.fromkeys(name for result in results for name in result["ms"] if name != "surestep"))
     table = Table(
         title=_title(machine),
         caption="Median ms, and how many times surestep's that is. "
@@ -221,7 +223,10 @@ def _table(
         table.add_column(name, justify="right")
     for result in results:
         ms = result["ms"]
-        cells = (f"{ms[name]:.2f} [bold]{ms[name] / ms['surestep']:.2f}x[/]" for name in others)
+        cells = (
+            f"{ms[name]:.2f} [bold]{ms[name] / ms['surestep']:.2f}x[/]" if name in ms else ""
+            for name in others
+        )
         table.add_row(
             f"{result['optimizer']} {result['model']} {result['dtype']}", f"{ms['surestep']:.2f}", *cells
         )

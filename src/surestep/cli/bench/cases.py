@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from surestep.cli.bench.averaging import averagers
-from surestep.cli.bench.contenders import CONTENDERS, RULES, ours
+from surestep.cli.bench.contenders import CONTENDERS, RULES, Contender, Rule, floor, ours
 from surestep.cli.bench.models import MODELS
-from surestep.cli.bench.peers import PEERS, fp16_optimizer
+from surestep.cli.bench.peers import PEERS, foreach, fp16_optimizer, why_unavailable
 from surestep.cli.bench.timing import tensors, time_interleaved
 from surestep.kernels.records import PLAIN
 
@@ -41,6 +41,15 @@ def usual_models(device: torch.device) -> list[str]:
     ]
 
 
+def _usual(rule: Rule, device: torch.device) -> dict[str, Callable[[list[torch.Tensor], Rule], Contender]]:
+    """Where torch has no fused version of a rule, the foreach one is the best that there is."""
+    if rule.fused:
+        return CONTENDERS
+    return (
+        {"floor": floor} if why_unavailable("foreach", rule, device) else {"floor": floor, "foreach": foreach}
+    )
+
+
 def time_case(
     rule: str,
     model: str,
@@ -52,7 +61,7 @@ def time_case(
     ema: bool = False,
 ) -> dict[str, Any]:
     """Time one case. `against` names peers, which replace the usual contenders, as `ema` does."""
-    makers = {"surestep": ours, **{name: PEERS[name] for name in against}} if against else dict(CONTENDERS)
+    makers = {"surestep": ours, **({name: PEERS[name] for name in against} or _usual(RULES[rule], device))}
     if "fairseq" in against:
         makers["surestep"] = fp16_optimizer
     if groups:

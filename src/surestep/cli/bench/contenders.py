@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +21,24 @@ class Rule(NamedTuple):
     name: str
     options: dict[str, Any]
     moved: int  # bytes that the update of one element has to read and write, in fp32 or with a master
+    fused: bool = True  # whether torch has a fused version, which `tuned` needs
+    in_timm: tuple[str, dict[str, Any]] | None = (
+        None  # where torch lacks it: timm's class, and its own options
+    )
+
+    def stock(self, params: list[Tensor], **options: Any) -> Any:
+        """torch's optimizer for this rule, or else timm's."""
+        name, own = self.in_timm or (self.name, {})
+        home = import_module("timm.optim") if self.in_timm else torch.optim
+        return getattr(home, name)(params, **self.options, **own, **options)
 
 
 RULES = {
     "adamw": Rule("AdamW", {"lr": 1e-3}, 32),
     "sgd": Rule("SGD", {"lr": 1e-3, "momentum": 0.9, "weight_decay": 1e-4}, 24),
+    "lion": Rule("Lion", {"lr": 1e-4, "weight_decay": 0.1}, 24, False, ("Lion", {})),
+    "rmsprop": Rule("RMSprop", {"lr": 1e-3}, 24, False),
+    "lamb": Rule("LAMB", {"lr": 1e-3}, 48, False, ("Lamb", {"max_grad_norm": None})),
 }
 
 
@@ -57,7 +71,7 @@ def floor(weights: list[Tensor], rule: Rule) -> Contender:
 def usual(weights: list[Tensor], rule: Rule) -> Contender:
     """The recipe of torch's documentation. Its weights are always fp32."""
     params, device = copies(weights, torch.float32), weights[0].device
-    optimizer = getattr(torch.optim, rule.name)(params, **rule.options)
+    optimizer = rule.stock(params)
     scaler = torch.amp.GradScaler(device.type, init_scale=SCALE, growth_interval=10**9)
     scaler.scale(torch.zeros((), device=device))  # it makes its tensors on first use
 
@@ -93,7 +107,7 @@ def tuned(weights: list[Tensor], rule: Rule) -> Contender:
     """The best that stock torch can do: one norm, then the fused optimizer with the clip in its scale."""
 
     def make(masters: list[Tensor]) -> Step:
-        optimizer = getattr(torch.optim, rule.name)(masters, fused=True, **rule.options)
+        optimizer = rule.stock(masters, fused=True)
 
         def step() -> None:
             norm = torch.nn.utils.get_total_norm(list(map(grad_of, masters)))

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -34,15 +35,14 @@ def _clipped(params: list[Tensor], optimizer: torch.optim.Optimizer) -> Step:
 
 def foreach(weights: list[Tensor], rule: Rule) -> Contender:
     """What stock torch can do on a device without fused kernels: the peer of our reference back end."""
-    kind = getattr(torch.optim, rule.name)
-    return on_masters(weights, lambda masters: _clipped(masters, kind(masters, foreach=True, **rule.options)))
+    return on_masters(weights, lambda masters: _clipped(masters, rule.stock(masters, foreach=True)))
 
 
 def compiled(weights: list[Tensor], rule: Rule) -> Contender:
     """The whole step under `torch.compile`. It cannot skip, which would break the graph."""
 
     def make(masters: list[Tensor]) -> Step:
-        optimizer = getattr(torch.optim, rule.name)(masters, **rule.options)
+        optimizer = rule.stock(masters)
 
         def step() -> None:
             _clip(masters)
@@ -121,6 +121,8 @@ def why_unavailable(peer: str, rule: Rule, device: torch.device) -> str | None:
     """Why a peer cannot be timed here. Those that need a compiler are tried on one small tensor."""
     if peer in ("deepspeed", "fairseq") and rule.name != "AdamW":
         return "is timed with adamw only"
+    if rule.in_timm and not find_spec("timm"):
+        return f"needs timm for its {rule.name}"
     if peer == "deepspeed" and device.type != "cpu":
         return "is timed on the CPU only"
     if peer in ("deepspeed", "compiled"):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from surestep.kernels.backend import Partials
 from surestep.kernels.choice import fall_back
-from surestep.kernels.cpu import programs
+from surestep.kernels.cpu import programs, wholes
 from surestep.kernels.cpu.compiler import target
 from surestep.kernels.cpu.formats import NARROW
 from surestep.kernels.cpu.launcher import for_each_row, launch
@@ -61,6 +61,23 @@ class CPU(Reference):
     def average(self, table: Table, weight: str, decision: Tensor, ema_rate: float) -> None:
         if not Decision.read(decision).reason:
             launch(programs.average(weight), table.pointers(), table.shape, np.array([ema_rate]))
+
+    def constants(self, table: Table, layout: Layout, groups: Groups) -> Tensor:
+        found = np.empty((len(table.shape.members), len(layout.formula.constants)))
+        program, rows = wholes.constants(layout.formula, len(table.columns)), layout.formula.rows(groups)
+        for_each_row(program, table.pointers(), doubles(rows), found.reshape(-1))
+        return torch.from_numpy(found)
+
+    def add_up(
+        self, table: Table, layout: Layout, stage: int, constants: Tensor, decision: Tensor
+    ) -> Partials:
+        by, shape = Decision.read(decision), table.shape
+        sums = np.zeros((len(shape.chunks), len(layout.formula.sums(stage))))
+        shared = np.concatenate([(by.multiplier, by.limit), constants.numpy().ravel()])
+        if not by.reason:
+            program = wholes.add_up(layout, len(table.columns), stage)
+            launch(program, table.pointers(), shape, shared, sums.reshape(-1))
+        return Partials(torch.from_numpy(sums), shape.chunks[:, 0])
 
     def add(self, table: Table, factor: float | Tensor) -> None:
         program = programs.add(PLAIN[table.column(GRADIENT)[0].dtype])

@@ -16,9 +16,9 @@ import math
 from numba import njit
 from surestep.kernels.cpu import formats, lanes
 """
-_INLINED = '@njit(inline="always")\n'  # before type inference, so that Numba compiles the body only once
+INLINED = '@njit(inline="always")\n'  # before type inference, so that Numba compiles the body only once
 
-_ELEMENTS = OPERATORS | {
+ELEMENTS = OPERATORS | {
     "abs": "lanes.magnitude({})",
     "sqrt": "lanes.sqrt({})",
     "where": "lanes.where({}, {}, {})",
@@ -43,7 +43,7 @@ def code_for(layout: Layout) -> ModuleType:
 
     def body(case: Variant) -> list[str]:
         known = formula.broadcasts("lanes.repeated(constants[{}])") | {graph.GRADIENT: "gradient"}
-        printer = Printer(_ELEMENTS, known, prefix=f"case{formula.cases.index(case)}_")
+        printer = Printer(ELEMENTS, known, prefix=f"case{formula.cases.index(case)}_")
 
         def compute(*outputs: graph.Node) -> list[str]:
             for each in needed(outputs, printer.names.__contains__):
@@ -61,4 +61,4 @@ def code_for(layout: Layout) -> ModuleType:
         return [*printer.lines, stores[0].format(weight)]
 
     update = function_source("update(gradient, addresses, constants, at, noise)", formula.switch_source(body))
-    return module_from(f"{_IMPORTS}\n{_INLINED}{formula.prepare_source(PYTHON)}\n{_INLINED}{update}")
+    return module_from(f"{_IMPORTS}\n{INLINED}{formula.prepare_source(PYTHON)}\n{INLINED}{update}")

@@ -76,7 +76,7 @@ def _work(
     program: int, pointers: Any, chunks: Any, shared: Any, out: Any, backwards: bool, counter: Any
 ) -> None:
     """Claim chunks until none is left. No result depends on which thread takes which."""
-    turn = min(_TURN, 1 + len(chunks) // 128)
+    turn, room = min(_TURN, 1 + len(chunks) // 128), out.nbytes // max(len(chunks), 1)
     while True:
         first = _claim(_address(counter), turn)
         last = min(first + turn, len(chunks))
@@ -86,7 +86,7 @@ def _work(
             first, last = len(chunks) - last, len(chunks) - first
         for k in range(first, last):
             row = _address(pointers) + pointers.strides[0] * chunks[k, 0]
-            _call(program, row, chunks[k, 1], chunks[k, 2], _address(shared), _address(out) + 16 * k)
+            _call(program, row, chunks[k, 1], chunks[k, 2], _address(shared), _address(out) + room * k)
 
 
 def _serial(
@@ -126,7 +126,7 @@ def launch(
     out: Doubles = _NOTHING,
     backwards: bool = False,
 ) -> None:
-    """Run a program on every chunk. One that writes its two slots needs an `out` with room for them."""
+    """Run a program on every chunk. Each gets an equal share of `out` to write to."""
     wanted = torch.get_num_threads()
     threads = min(wanted, numba.config.NUMBA_NUM_THREADS, shape.elements // _PER_THREAD)
     job = program.address, pointers, shape.chunks, shared, out, backwards, threads
@@ -147,7 +147,9 @@ def launch(
                 torch.set_num_threads(wanted)
 
 
-def for_each_row(program: Any, pointers: Integers) -> None:
+def for_each_row(
+    program: Any, pointers: Integers, shared: Doubles = _NOTHING, out: Doubles = _NOTHING
+) -> None:
     rows = np.zeros((len(pointers), 3), np.int64)
     rows[:, 0] = np.arange(len(pointers))
-    _loop(False)(program.address, pointers, rows, _NOTHING, _NOTHING, False, 1)
+    _loop(False)(program.address, pointers, rows, shared, out, False, 1)

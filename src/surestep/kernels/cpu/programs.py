@@ -1,7 +1,7 @@
 """The kernels. Each is a program that handles one chunk, compiled for the formats that it meets.
 
 A program is called with its row of the pointer table, the range of elements that it covers, and two
-arrays of float64: one shared by the launch, and its own two slots of the launch's output.
+arrays of float64: one shared by the launch, and its own slots of the launch's output.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 from functools import cache
 from typing import Any
 
-from numba import carray
+from numba import carray, float64
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from surestep.kernels.cpu.codegen import code_for
@@ -142,7 +142,7 @@ def apply(layout: Layout, clamps: bool) -> Any:
     def run(row: Any, start: int, stop: int, shared: Any, out: Any) -> None:
         addresses, group = to_fixed_tuple(carray(row, columns), columns), row[columns]
         options = to_fixed_tuple(carray(shared, 3 + width * (group + 1))[-width:], width)
-        multiplier, limit, rate, step = shared[0], shared[1], shared[2], float(float_at(row[STEP])[0])
+        multiplier, limit, rate, step = shared[0], shared[1], shared[2], float64(float_at(row[STEP])[0])
         constants, key = code.prepare(options, step), key_for(int_at(row[SEED])[0], step) if stochastic else 0
 
         def block(at: Block) -> None:

@@ -17,13 +17,13 @@ from triton.runtime import driver
 from surestep.common.transfer import refuse_capture, send
 from surestep.kernels.backend import Partials
 from surestep.kernels.choice import fall_back, partition
-from surestep.kernels.gpu import common, norms, updates
-from surestep.kernels.gpu.codegen import code_for
+from surestep.kernels.gpu import common, norms, updates, wholes
+from surestep.kernels.gpu.codegen import code_for, terms_for
 from surestep.kernels.gpu.launcher import INTERPRETED, Kernel, stream_of
 from surestep.kernels.memory import PLAIN_TYPES
 from surestep.kernels.records import GRADIENT, PLAIN, Clip, Decision, Layout
 from surestep.kernels.table import CHUNK, Integers, Shape, Table, addresses, doubles, size_of
-from surestep.kernels.tracing.formula import Groups
+from surestep.kernels.tracing.formula import Formula, Groups
 
 _NORMS = {2.0: "2", 1.0: "1", math.inf: "inf"}
 _BLOCK: int = common.BLOCK.value
@@ -61,6 +61,17 @@ def _applying(layout: Layout, columns: int) -> tuple[Kernel, Kernel]:
 @cache
 def _averaging(weight: str) -> Kernel:
     return Kernel(updates.average, weight)
+
+
+@cache
+def _working_out(formula: Formula, columns: int) -> Kernel:
+    return Kernel(wholes.work_out, columns, len(formula.fields), code_for(formula).prepare)
+
+
+@cache
+def _adding_up(layout: Layout, columns: int, stage: int) -> Kernel:
+    formula, formats = layout.formula, (layout.gradient, layout.weight, layout.moments)
+    return Kernel(wholes.add_up, columns, *formats, terms_for(formula, stage).terms, len(formula.constants))
 
 
 @cache
@@ -108,6 +119,16 @@ def _with_options(pointers: Integers, values: list[float], device: torch.device)
         found = torch.cat([send(value.detach(), device).view(1) for value in on_device.values()])
         options.view(torch.float64)[places] = found.double()
     return table
+
+
+def _with_rows(table: Table, formula: Formula, groups: Groups) -> Tensor:
+    """A table followed by the formula's rows. The wholes are on the device, and are filled in there."""
+    pointers, numbers = table.pointers(), formula.option_rows(groups)
+    uploaded = _with_options(pointers, numbers, table.shape.device)
+    if groups.wholes is not None and formula.wholes:
+        rows = uploaded[pointers.size :][: len(numbers)].view(torch.float64).view(len(pointers), -1)
+        rows[:, -len(formula.wholes) :] = groups.wholes
+    return uploaded
 
 
 def _restorable(buffer: Tensor, saved: Tensor) -> tuple[torch.device, torch.dtype | None]:
@@ -164,7 +185,7 @@ class GPU:
         self, table: Table, layout: Layout, groups: Groups, decision: Tensor, ema_rate: float = 0.0
     ) -> None:
         shape, device, count = table.shape, table.shape.device, len(table.shape.members)
-        pointers = _with_options(table.pointers(), layout.formula.rows(groups), device)
+        pointers = _with_rows(table, layout.formula, groups)
         decision, width = send(decision, device), updates.SHARED.value + len(layout.formula.constants)
         constants = torch.empty(count, width, dtype=torch.float32, device=device)
         prepare, update = _applying(layout, len(table.columns))
@@ -176,6 +197,31 @@ class GPU:
         shape, device = table.shape, table.shape.device
         arguments = self._chunks(shape), _upload(table.pointers(), device), send(decision, device), ema_rate
         _averaging(weight).launch(device, _blocks(shape), *arguments)
+
+    def constants(self, table: Table, layout: Layout, groups: Groups) -> Tensor:
+        formula, device, count = layout.formula, table.shape.device, len(table.shape.members)
+        found = torch.empty(count, len(formula.constants), dtype=torch.float32, device=device)
+        kernel = _working_out(formula, len(table.columns))
+        kernel.launch(
+            device, -(-count // updates.ROWS.value), _with_rows(table, formula, groups), count, found
+        )
+        return found
+
+    def add_up(
+        self, table: Table, layout: Layout, stage: int, constants: Tensor, decision: Tensor
+    ) -> Partials:
+        shape, device = table.shape, table.shape.device
+        size = len(shape.chunks), CHUNK // _BLOCK, len(layout.formula.sums(stage))
+        sums = torch.zeros(size, dtype=torch.float64, device=device)
+        arguments = (
+            self._chunks(shape),
+            _upload(table.pointers(), device),
+            send(decision, device),
+            constants,
+            sums,
+        )
+        _adding_up(layout, len(table.columns), stage).launch(device, _blocks(shape), *arguments)
+        return Partials(sums.sum(1), shape.chunks[:, 0])
 
     def add(self, table: Table, factor: float | Tensor) -> None:
         shape, device = table.shape, table.shape.device

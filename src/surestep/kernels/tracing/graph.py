@@ -4,11 +4,13 @@
 |---|---|
 | `literal`, `option` | Python source: of a float, and of where a group has the option |
 | `step`, `case`, `weight`, `gradient` | none |
-| `moment` | its key |
+| `moment`, `scalar` | the key of a moment: one with a value for each element, or one for the tensor |
+| `size` | none. The number of elements in the whole tensor |
+| `sum`, `squares` | elements, which it adds up over the whole tensor: as they are, or squared |
 | `add`, `sub`, `mul`, `div`, `pow`, `neg`, `abs`, `sqrt` | nodes |
 | `lt`, `le`, `eq`, `ne`, `and`, `or`, `float` (a flag as 0 or 1) | nodes |
 | `exp`, `log` | only numbers |
-| `not`, `where` | only elements |
+| `not`, `where` | only what torch would hold in tensors |
 | `broadcast` | a number, which it gives to every element |
 
 But for `broadcast`, the operands of a node are all numbers or all elements.
@@ -21,6 +23,8 @@ from dataclasses import dataclass
 from functools import cache
 
 _ELEMENT_SOURCES = frozenset({"weight", "gradient", "moment", "broadcast"})
+SUMS = frozenset({"sum", "squares"})
+WHOLES = SUMS | {"scalar", "size"}  # the numbers that a kernel is told about a whole tensor
 _FLAGS = frozenset({"lt", "le", "eq", "ne", "and", "or", "not"})
 
 # How Python spells the operations that it has an operator for. Each back end adds its own to these.
@@ -43,6 +47,7 @@ PYTHON = OPERATORS | {
     "literal": "{}",
     "abs": "abs({})",
     "float": "1.0 * {}",
+    "where": "{1} if {0} else {2}",
     "sqrt": "math.sqrt({})",
     "exp": "math.exp({})",
     "log": "math.log({})",
@@ -56,6 +61,8 @@ class Node:
     op: str
     operands: tuple[Node | str, ...]
     per_element: bool
+    is_tensor: bool  # to the rule: it has elements, or it is a number that comes from a whole tensor
+    passes: int  # how many passes over the elements must end before it is known
 
     @property
     def inputs(self) -> list[Node]:
@@ -69,8 +76,12 @@ class Node:
 @cache
 def node(op: str, *operands: Node | str) -> Node:
     """Equal expressions are the same object, so nothing is computed or compiled twice."""
-    per_element = op in _ELEMENT_SOURCES or any(isinstance(x, Node) and x.per_element for x in operands)
-    return Node(op, operands, per_element)
+    inputs = [x for x in operands if isinstance(x, Node)]
+    per_element = op in _ELEMENT_SOURCES or (op not in SUMS and any(x.per_element for x in inputs))
+    is_tensor = per_element or op in WHOLES or any(x.is_tensor for x in inputs)
+    return Node(
+        op, operands, per_element, is_tensor, max((x.passes for x in inputs), default=0) + (op in SUMS)
+    )
 
 
 def literal(value: float) -> Node:
@@ -78,7 +89,12 @@ def literal(value: float) -> Node:
     return node("literal", f"float({text!r})" if text.endswith(("inf", "nan")) else text)
 
 
-STEP, CASE, WEIGHT, GRADIENT = map(node, ("step", "case", "weight", "gradient"))
+def value_of(constant: Node) -> float:
+    """The float that `literal` was given."""
+    return float(str(constant.operands[0]).removeprefix("float('").removesuffix("')"))
+
+
+STEP, CASE, SIZE, WEIGHT, GRADIENT = map(node, ("step", "case", "size", "weight", "gradient"))
 
 
 def needed(outputs: Iterable[Node], known: Callable[[Node], bool] = lambda _: False) -> list[Node]:

@@ -18,7 +18,7 @@ from surestep.kernels.tracing.options import TracedOptions
 from surestep.kernels.tracing.source import function_source, indented
 from surestep.kernels.tracing.symbols import Elements, Number, Unsupported, as_float, tracing
 
-KINDS = "signed", "positive"
+KINDS = "signed", "positive", "scalar"
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,7 @@ class Variant:
     moments: tuple[tuple[str, str], ...]  # keys and kinds, in the order of their declaration
     new_moments: tuple[Node, ...]
     new_weight: Node
+    scalars: tuple[tuple[str, Node], ...]  # keys and new values of the moments that are one number
 
 
 _variant = cache(Variant)  # equal ones are the same object, and so share their kernels
@@ -40,7 +41,9 @@ class Rule:
     def __init__(self, update: Update, moment_kinds: Mapping[str, str]) -> None:
         for key, kind in moment_kinds.items():
             if kind not in KINDS:
-                raise ValueError(f"moment_kinds[{key!r}]={kind!r}: unknown; use 'signed' or 'positive'")
+                raise ValueError(
+                    f"moment_kinds[{key!r}]={kind!r}: unknown; use 'signed', 'positive' or 'scalar'"
+                )
         self._update, self._kinds = update, dict(moment_kinds)
         self._conditions: list[str] = []  # for each trace so far: which groups take the same path
         self._namespace: dict[str, Any] = {"math": math}
@@ -64,13 +67,16 @@ class Rule:
             with tracing(getattr(self._update, "__globals__", {}), options.branch):
                 update: Callable[..., Any] = self._update
                 weight = update(Elements(WEIGHT), Elements(GRADIENT), state, options, Number(STEP))
-            if not isinstance(weight, Elements):
+            if not (isinstance(weight, Elements) and weight.node.per_element):
                 raise Unsupported("it must return the new weight, as a tensor")
         except Exception as error:
             raise ValueError(_explained(self._update, error)) from error
-        moments = tuple((key, kind) for key, kind in self._kinds.items() if key in state.touched)
-        new_moments = tuple(as_float(state.touched[key]) for key, _ in moments)
-        variant = _variant(self._update, moments, new_moments, as_float(weight))
+        new = {key: as_float(state.touched[key]) for key in self._kinds if key in state.touched}
+        moments = tuple((key, self._kinds[key]) for key in new if new[key].per_element)
+        scalars = tuple((key, value) for key, value in new.items() if not value.per_element)
+        variant = _variant(
+            self._update, moments, tuple(new[key] for key, _ in moments), as_float(weight), scalars
+        )
         self._remember(variant, " and ".join(options.conditions) or "True")
         return variant
 
@@ -96,12 +102,20 @@ class _TracedState:
         self.touched: dict[str, Elements] = {}
 
     def __getitem__(self, key: str) -> Elements:
-        return self.touched.setdefault(self._declared(key), Elements(node("moment", key)))
+        return self.touched.setdefault(
+            key, Elements(node("scalar" if self._is_scalar(key) else "moment", key))
+        )
 
     def __setitem__(self, key: str, value: object) -> None:
         if not isinstance(value, Elements):
             raise Unsupported(f"state[{key!r}] must be set to a tensor that is computed from the rule's own")
-        self.touched[self._declared(key)] = value
+        if self._is_scalar(key) and value.node.per_element:
+            raise Unsupported(f"state[{key!r}] is declared 'scalar'; set it from a sum(), mean() or norm()")
+        if not (self._is_scalar(key) or value.node.per_element):
+            raise Unsupported(
+                f"state[{key!r}] is set to one number for the whole tensor; declare it 'scalar'"
+            )
+        self.touched[key] = value
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"state has no {name}(); use state[key], where each moment starts at zero")
@@ -109,10 +123,10 @@ class _TracedState:
     def __contains__(self, key: object) -> bool:
         raise Unsupported("there is no need to look for a moment: state[key] starts at zero")
 
-    def _declared(self, key: str) -> str:
+    def _is_scalar(self, key: str) -> bool:
         if key not in self._kinds:
             raise Unsupported(f"{key!r} is not a moment; declare it in moment_kinds")
-        return key
+        return self._kinds[key] == "scalar"
 
 
 def _explained(update: Update, error: Exception) -> str:

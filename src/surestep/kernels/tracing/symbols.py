@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from numbers import Real
 from typing import Any, NoReturn
 
-from surestep.kernels.tracing.graph import Node, literal, node
+from surestep.kernels.tracing.graph import SIZE, Node, literal, node
 
 
 class Unsupported(Exception):
@@ -49,7 +49,8 @@ def _for_each_element(number: Node) -> Node:
 def _record(op: str, *operands: Node) -> Any:
     if any(operand.per_element for operand in operands):
         return Elements(node(op, *(x if x.per_element else _for_each_element(x) for x in operands)))
-    return Number(node(op, *operands))
+    result = node(op, *operands)
+    return Elements(result) if result.is_tensor else Number(result)
 
 
 def _arithmetic(op: str, *operands: object) -> Any:
@@ -70,7 +71,12 @@ def _operators(op: str, apply: Callable[..., Any] = _arithmetic) -> tuple[Any, A
 
 def _in_place(method: Callable[..., Any]) -> Any:
     def mutate(self: Elements, other: object) -> Elements:
-        self.node = method(self, other).node  # every name for this tensor sees it, as in torch
+        result = method(self, other).node
+        if result.per_element and not self.node.per_element:
+            raise Unsupported(
+                "a single number has no room for a tensor's elements; write x = x + y, not x += y"
+            )
+        self.node = result  # every name for this tensor sees it, as in torch
         return self
 
     return mutate
@@ -166,8 +172,21 @@ def _tensor(value: object, name: str, advice: str) -> Any:
     return value
 
 
+def _check_whole(name: str, arguments: tuple[object, ...], keywords: dict[str, object]) -> None:
+    if any(x is not None and x is not False for x in (*arguments, *keywords.values())):
+        raise Unsupported(f"{name} works only on the whole tensor, so it takes no dim, keepdim or dtype")
+
+
+def _check_floats(name: str, tensor: Elements) -> None:
+    if tensor.node.is_flag:
+        raise Unsupported(f"torch takes no {name} of a bool tensor; call .float() on the comparison first")
+
+
 class Elements(Symbol):
-    """The weight, the gradient, a moment, or what is computed from those. Methods are torch's."""
+    """The weight, the gradient, a moment, or what is computed from those. Methods are torch's.
+
+    A sum and a scalar moment are such tensors too, of no dimensions.
+    """
 
     __iadd__, __isub__ = _in_place(Symbol.__add__), _in_place(Symbol.__sub__)
     __imul__, __itruediv__ = _in_place(Symbol.__mul__), _in_place(Symbol.__truediv__)
@@ -220,6 +239,22 @@ class Elements(Symbol):
         if not isinstance(condition, Elements):
             raise Unsupported("the condition of where must be a tensor; multiply by a comparison of numbers")
         return _where(condition, self, other)
+
+    def sum(self, *arguments: object, **keywords: object) -> Any:
+        _check_whole("sum", arguments, keywords)
+        return Elements(node("sum", as_float(self)) if self.node.per_element else as_float(self))
+
+    def mean(self, *arguments: object, **keywords: object) -> Any:
+        _check_whole("mean", arguments, keywords)
+        _check_floats("mean", self)
+        return self.sum() / Elements(SIZE) if self.node.per_element else self.sum()
+
+    def norm(self, p: object = 2, *arguments: object, **keywords: object) -> Any:
+        _check_whole("norm", arguments, keywords)
+        _check_floats("norm", self)
+        if isinstance(p, Symbol) or p not in (2, "fro", None):
+            raise Unsupported("norm is only the 2-norm; write another with sum, as in x.abs().sum()")
+        return Elements(node("squares", self.node)).sqrt() if self.node.per_element else abs(self)
 
     def float(self) -> Any:
         return Elements(as_float(self)) if self.node.is_flag else self

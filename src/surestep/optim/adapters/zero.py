@@ -75,7 +75,7 @@ class ZeroAdapter(Adapter):
         if self.inner.needs_masters and not self.keeps_masters and any_half(self.parameters(), changes):
             raise ValueError(
                 "optimizer: masters made outside a ZeroRedundancyOptimizer would be whole on every rank; for "
-                "half parameters, give it optimizer_class=surestep.AdamW, Adam or SGD, or pass "
+                "half parameters, give it one of ours, as in optimizer_class=surestep.AdamW, or pass "
                 "foreign_masters=False"
             )
         return self
