@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from surestep.kernels.newton_schulz import orthogonalize_
+from surestep.kernels.newton_schulz import Workspace, orthogonalize_
 from surestep.optim.muon.options import POLAR_EXPRESS
 from tests.support.muon import DEFAULT, error, orthogonalized
 
@@ -16,13 +16,13 @@ def spread(rows, columns, decades):
 
 def iterated(matrix, steps=DEFAULT, dtype=torch.float32):
     stack = torch.stack([matrix, -3 * matrix])
-    orthogonalize_(stack, steps, 1e-7, dtype, 2.0)
+    orthogonalize_(stack, steps, 1e-7, dtype, 2.0, Workspace())
     return torch.stack([stack[0], -stack[1]]) / 2
 
 
 @pytest.mark.parametrize("decades", [1, 4, 8])
 @pytest.mark.parametrize("steps", STEPS.values(), ids=STEPS)
-@pytest.mark.parametrize("shape", [(1, 7), (24, 24), (40, 30), (32, 128), (389, 389), (620, 197)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 7), (24, 24), (40, 30), (32, 128), (389, 389), (620, 385)], ids=str)
 def test_fp32_is_within_a_thousandth_of_float64(shape, steps, decades):
     matrix = spread(*shape, decades)
     assert error(iterated(matrix, steps), orthogonalized(matrix, steps)) < 1e-3

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from surestep.common.names import group_names
-from surestep.kernels.newton_schulz import Triple
+from surestep.kernels.newton_schulz import Triple, Workspace
 from surestep.kernels.records import Decision, Options
 from surestep.kernels.rules import adam, muon
 from surestep.kernels.tracing.rule import Rule, Variant
@@ -96,6 +96,7 @@ class Muon(Fused):
         super()._reset()
         self._rule, self._descent = _RuleByGroup(), Rule(muon.muon_descent, {})
         self._schedule: Schedule | None = None
+        self._workspace = Workspace()
 
     def _rule_options(self, groups: list[Group]) -> list[Group]:
         return [
@@ -156,7 +157,7 @@ class Muon(Fused):
         unscaled = _unscaled(decision)
         for each, passes in self._schedule.rounds(prepared, self.param_groups, replicas):
             super()._apply(_only(prepared, [own.first(prepared, steps) for own in passes]), decision)
-            each.orthogonalize()
+            each.orthogonalize(self._workspace)
             parts = [own.second(prepared, self._descent, self.param_groups) for own in passes]
             super()._apply(_only(prepared, parts), unscaled, averaging)
         parts = [(*pair, groups) for pair, groups in zip(prepared.tables, prepared.groups, strict=True)]

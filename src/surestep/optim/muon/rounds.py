@@ -15,14 +15,14 @@ from torch import Tensor
 from surestep.common.dtypes import wide
 from surestep.kernels.choice import partition
 from surestep.kernels.formats import in_order, order_of
-from surestep.kernels.newton_schulz import orthogonalize_
+from surestep.kernels.newton_schulz import Workspace, orthogonalize_
 from surestep.optim.muon.options import Matrix, Settings
 from surestep.parallel.ranks import Ranks
 from surestep.parallel.regions import Exchange, Region, holders, overlap, sizes
 from surestep.parallel.shards import local
 
 ROUND = 1 << 24  # elements of a rank's directions that fill a round
-_BATCH, _CPU_BATCH = 1 << 24, 1 << 20  # elements in one product. A CPU does best within its cache
+_BATCH, _CPU_BATCH = 1 << 24, 1 << 21  # elements in one product. A CPU does best within its cache
 _ALIGNED = 32  # elements at whose multiples a direction starts, so that kernels take their wide path
 
 
@@ -70,11 +70,12 @@ class Round:
                 whole = None if stack is None else stack[at].view(sizes(matrix.region))
                 self._exchange.add(matrix.region, held, self.directions[member.place], owner, whole)
 
-    def orthogonalize(self) -> None:
+    def orthogonalize(self, space: Workspace) -> None:
         """Replace the directions by their orthogonalized matrices, times the rate's factor."""
         self._exchange.gather()
         for batch, settings, factor in self._batches:
-            orthogonalize_(batch, settings.steps, settings.eps, settings.dtype_on(batch.device), factor)
+            dtype = settings.dtype_on(batch.device)
+            orthogonalize_(batch, settings.steps, settings.eps, dtype, factor, space)
         self._exchange.scatter()
 
 
