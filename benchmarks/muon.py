@@ -78,7 +78,7 @@ def compare(name, result):
     for seed, (adamw, *muon) in zip(SEEDS, zip(*runs, strict=True), strict=True):
         updates, seconds = (reaching(muon, adamw["loss"], key) for key in ("updates", "seconds"))
         print(
-            f"seed {seed}: AdamW {whole} updates, {adamw['seconds']:.3g} s; Muon {updates} updates, {seconds} s"
+            f"seed {seed}: Muon needs {updates} updates, and {seconds} s for AdamW's {adamw['seconds']:.3g}"
         )
 
 

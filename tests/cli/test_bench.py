@@ -5,8 +5,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+import surestep
 from surestep.cli import app
-from surestep.cli.bench import contenders, models, peers, timing
+from surestep.cli.bench import contenders, models, muon, peers, timing
 
 
 def shapes(model):
@@ -161,3 +162,18 @@ def test_a_bad_option_is_named(option, value):
     result = CliRunner().invoke(app, ["bench", option, value])
     assert result.exit_code == 2
     assert value in result.output
+
+
+def test_muon_is_timed_against_a_loop_that_makes_the_same_update(monkeypatch):
+    weights, gradients = timing.tensors([(8, 8), (32, 8), (8, 32)], torch.float32, torch.device("cpu"))
+    params, loop = contenders.copies(weights), muon.loop(weights, torch.float32)
+    ours = contenders.Contender(params, surestep.Muon(params, ns_dtype="fp32").step)
+    timing.time_interleaved({"ours": ours, "loop": loop}, gradients, rounds=1)
+    torch.testing.assert_close(params, loop.params, rtol=0, atol=1e-7)
+
+    monkeypatch.setattr(muon, "LAYERS", {8: 1})
+    arguments = ["bench", "--optimizer", "muon", "--rounds", "1"]
+    (result,) = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)["results"]
+    assert (result["parameters"], list(result["ms"])) == (12 * 8 * 8, ["surestep", "loop", "torch"])
+    assert "muon width 8" in CliRunner().invoke(app, arguments).stdout
+    assert CliRunner().invoke(app, [*arguments, "--model", "gpt2"]).exit_code == 2

@@ -240,3 +240,10 @@ def test_the_command_learns_the_manual_beyond_the_frequencies_of_its_bytes():
     entropy = torch.distributions.Categorical(torch.tensor(list(data)).bincount().float()).entropy()
     assert float(re.search(rb"Training loss \S+ to (\S+),", done.stdout)[1]) < entropy - 0.5
     assert float(re.search(rb"held-out (\S+)", done.stdout)[1]) < entropy - 0.3
+
+
+def test_muon_starts_from_the_same_weights_and_makes_other_updates():
+    runs = (demo("--json", "--precision", "fp32", "--optimizer", name) for name in ("adamw", "muon"))
+    adamw, muon = ([json.loads(line)["loss"] for line in run.stdout.splitlines()] for run in runs)
+    assert adamw[1] != muon[1] < muon[0] == adamw[0]
+    assert "adamw or muon" in refusal(demo("--optimizer", "lion"))

@@ -278,3 +278,20 @@ def test_a_bad_edit_is_refused_before_anything_moves():
     with pytest.raises(ValueError, match="split=4"):
         train(optimizer, drawn(params))
     torch.testing.assert_close(params, before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16-true"])
+def test_a_weight_average_sees_each_final_weight_once(backend, monkeypatch, precision):
+    monkeypatch.setattr(rounds, "ROUND", 1)
+    model = nn.Sequential(nn.Linear(4, 12), nn.Linear(12, 4), nn.Linear(4, 2))
+    optimizer = surestep.Muon(surestep.groups.muon(model, 0.1), **FP32)
+    stepper = surestep.Stepper(model, optimizer, precision=precision, ema=0.75)
+    wanted = {name: value.double() for name, value in stepper.fp32_weights().items()}
+    for factor in 1, math.nan, 1, 1:
+        if stepper.step(model(torch.randn(3, 4).to(model[0].weight)).sum() * factor).applied:
+            wanted = {
+                name: wanted[name].lerp(now.double(), 0.25) for name, now in stepper.fp32_weights().items()
+            }
+    torch.testing.assert_close(
+        stepper.fp32_weights(ema=True), wanted, check_dtype=False, rtol=1e-6, atol=1e-6
+    )

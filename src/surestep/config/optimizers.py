@@ -28,6 +28,7 @@ _BUILDERS: dict[str, Callable[..., list[Group]]] = {
     "no_decay": groups.no_decay,
     "yolov5": groups.yolov5,
     "layer_decay": groups.layer_decay,
+    "muon": groups.muon,
 }
 _SHARED = ("lr", "weight_decay")
 
@@ -82,7 +83,13 @@ class OptimizerPlan:
             rules = [self._rule(join("groups", index), item) for index, item in enumerate(section or [])]
             return groups.from_rules, {"rules": rules}
         builder, rest = chosen("groups", section, _BUILDERS)
+        if builder is groups.muon and "use_muon" not in self._fields:
+            raise ValueError(
+                "groups: muon makes groups that only one optimizer reads; set optimizer.type to surestep.Muon"
+            )
         fields = fields_of(builder, without=("model", *_SHARED))
+        if "adamw" in fields:
+            fields["adamw"] = (str | list[str], ())
         if "layers" in fields:
             fields["layers"] = (str | list[str], ...)
         return builder, checked("groups", rest, fields, {name: f"set optimizer.{name}" for name in _SHARED})
@@ -105,4 +112,4 @@ class OptimizerPlan:
     def _check_options(self, key: str, options: dict[str, Any]) -> None:
         """Build an optimizer to check the options. torch checks arguments, but not a group's keys."""
         with errors_named(key):
-            self._kind([torch.zeros(1, 1, device="cpu", requires_grad=True)], **self._options | options)
+            self._kind([{"params": []}], **self._options | options)

@@ -17,6 +17,7 @@ def demo(
     ] = None,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="Updates to apply.")] = 500,
     accumulate: Annotated[int, typer.Option(min=1, metavar="N", help="Micro-batches in each update.")] = 2,
+    optimizer: Annotated[str, typer.Option(metavar="NAME", help="adamw or muon.")] = "adamw",
     precision: Annotated[
         str | None,
         typer.Option(
@@ -49,4 +50,16 @@ def demo(
     """Train a small byte-level transformer on real text, in under a minute."""
     from surestep.cli.demo.run import run  # not at the top: --help needs none of it
 
-    run(text, steps, accumulate, precision, device, engine, seed, checkpoint, record, as_json)
+    run(
+        text,
+        steps,
+        accumulate,
+        optimizer.lower(),
+        precision,
+        device,
+        engine,
+        seed,
+        checkpoint,
+        record,
+        as_json,
+    )

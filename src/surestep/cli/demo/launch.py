@@ -65,11 +65,11 @@ def joined(device: torch.device) -> Iterator[Ranks]:
 
 
 def prepare(
-    model: ByteTransformer, engine: str | None, precision: str
+    model: ByteTransformer, engine: str | None, precision: str, optimizer_name: str
 ) -> tuple[nn.Module, Optimizer, str | None]:
     """The model to call, its optimizer, and the precision for its stepper."""
-    if engine != "fsdp2":
-        optimizer = surestep.cast(model, make_optimizer(model), precision)  # DDP fixes the dtypes
+    if engine != "fsdp2":  # cast first, since DDP fixes the dtypes
+        optimizer = surestep.cast(model, make_optimizer(model, optimizer_name), precision)
         return nn.parallel.DistributedDataParallel(model) if engine else model, optimizer, precision
 
     from torch.distributed.device_mesh import init_device_mesh
@@ -80,4 +80,8 @@ def prepare(
     mesh = init_device_mesh(model.positions.device.type, (dist.get_world_size(),))
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
-    return model, make_optimizer(model), f"{precision[:4]}-mixed" if PRECISIONS[precision].autocast else None
+    return (
+        model,
+        make_optimizer(model, optimizer_name),
+        f"{precision[:4]}-mixed" if PRECISIONS[precision].autocast else None,
+    )

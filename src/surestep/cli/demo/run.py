@@ -25,6 +25,7 @@ from surestep.cli.demo.training import evaluate, make_stepper
 from surestep.parallel.ranks import Ranks
 from surestep.parallel.shards import is_sharded
 
+OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon for the hidden matrices, AdamW for the rest"}
 ROUNDS = 51
 HELD_OUT_LINES, VALIDATE_EVERY = 128, 50
 
@@ -33,6 +34,7 @@ def run(
     path: Path | None,
     steps: int,
     accumulate: int,
+    optimizer_name: str,
     forced_precision: str | None,
     device_name: str,
     engine: str | None,
@@ -43,12 +45,15 @@ def run(
 ) -> None:
     with launch.first_rank_printing(), ExitStack() as stack:
         with _exit_on(ValueError, status=2):
+            if optimizer_name not in OPTIMIZERS:
+                raise ValueError(f"--optimizer {optimizer_name}: unknown; use {' or '.join(OPTIMIZERS)}")
             engine, device = launch.find_engine(engine), find_device(launch.own_device(device_name))
             ranks = stack.enter_context(launch.joined(device))
         _run(
             path,
             steps,
             accumulate,
+            optimizer_name,
             forced_precision,
             device,
             engine,
@@ -64,6 +69,7 @@ def _run(
     path: Path | None,
     steps: int,
     accumulate: int,
+    optimizer_name: str,
     forced_precision: str | None,
     device: torch.device,
     engine: str | None,
@@ -91,12 +97,13 @@ def _run(
     lines, held_out = hold_out(text.lines)
     corpus = Corpus(lines, seed=seed, device=device, share=(ranks.rank, ranks.size))
     model = ByteTransformer().to(device)
-    wrapped, optimizer, stepped_in = launch.prepare(model, engine, precision)
+    wrapped, optimizer, stepped_in = launch.prepare(model, engine, precision, optimizer_name)
     stepper = make_stepper(wrapped, optimizer, steps=steps, precision=stepped_in, accumulate=accumulate)
     options = {
         "text": text.name,
         "steps": steps,
         "accumulate": accumulate,
+        "optimizer": optimizer_name,
         "precision": precision,
         "seed": seed,
     }
@@ -127,6 +134,7 @@ def _run(
                 + (", and more held out" if validate else ""),
                 "model": f"byte-level transformer, {sum(p.numel() for p in model.parameters()):,} parameters",
                 "window": f"{accumulate} x {corpus.batch_size} lines, weighted by their tokens",
+                "optimizer": OPTIMIZERS[optimizer_name],
                 "precision": precision + ("" if forced_precision else ", picked for this hardware"),
                 "device": f"{device}, with the {backend} back end",
             }

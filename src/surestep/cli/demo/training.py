@@ -16,7 +16,9 @@ from surestep.cli.demo.model import loss_of
 LR, BETAS, WEIGHT_DECAY, CLIP_NORM = 6e-3, (0.9, 0.95), 0.1, 1.0
 
 
-def make_optimizer(model: nn.Module) -> Optimizer:
+def make_optimizer(model: nn.Module, name: str = "adamw") -> Optimizer:
+    if name == "muon":  # these groups let AdamW's learning rate and weight decay carry over
+        return surestep.Muon(surestep.groups.muon(model, WEIGHT_DECAY), lr=LR, adam_betas=BETAS)
     return surestep.AdamW(surestep.groups.no_decay(model, WEIGHT_DECAY), lr=LR, betas=BETAS)
 
 
