@@ -19,7 +19,7 @@ def fast_at_bf16(device: torch.device) -> bool:
     """Whether the device has instructions for bf16 matrix products. Without them, torch emulates those."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    features = (
-        torch.cpu.get_capabilities() if device.type == "cpu" and torch.backends.mkldnn.is_available() else {}
-    )
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    features = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch cannot tell
     return any(map(features.get, ("amx_bf16", "avx512_bf16")))

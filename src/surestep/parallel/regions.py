@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, product
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -33,7 +33,8 @@ def holders(name: str, param: Tensor, replicas: Ranks) -> tuple[Ranks, list[Regi
         )
     group = mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
     assert group is not None
-    ranks, places = Ranks(group, mesh.device_type), dict(map(reversed, np.ndenumerate(mesh.mesh.numpy())))  # type: ignore[arg-type,var-annotated]
+    ranks, coordinates = Ranks(group, mesh.device_type), product(*map(range, mesh.shape))
+    places = dict(zip(mesh.mesh.flatten().tolist(), coordinates, strict=True))
     regions = [_region(param, places[rank]) for rank in dist.get_process_group_ranks(group)]
     if sizes(regions[ranks.rank]) != local(param).shape or not _is_regular(param):
         raise ValueError(
@@ -50,7 +51,7 @@ def _is_regular(param: DTensor) -> bool:
         for how, size in zip(param.placements, param.device_mesh.shape, strict=True)
     ]
     for at, how in enumerate(param.placements):
-        later = np.prod([size for dim, size in cuts[at + 1 :] if dim == cuts[at][0]])
+        later = math.prod(size for dim, size in cuts[at + 1 :] if dim == cuts[at][0])
         if how.is_partial() or getattr(how, "split_factor", later) != later:
             return False
     return True

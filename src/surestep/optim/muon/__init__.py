@@ -99,12 +99,7 @@ class Muon(Fused):
         self._workspace = Workspace()
 
     def _rule_options(self, groups: list[Group]) -> list[Group]:
-        return [
-            group
-            if group["use_muon"]
-            else group | _ADAMW | {"betas": group["adam_betas"], "eps": group["adam_eps"]}
-            for group in groups
-        ]
+        return [group if group["use_muon"] else _as_adamw(group) for group in groups]
 
     def _check(self, group: Group) -> None:
         super()._check(group)
@@ -123,11 +118,10 @@ class Muon(Fused):
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         added, names = self.param_groups[-1], group_names(self.param_groups)
+        names = names[len(names) - len(added["params"]) :]
         try:
             if settings := _settings(added):
-                for name, param in zip(
-                    names[len(names) - len(added["params"]) :], added["params"], strict=True
-                ):
+                for name, param in zip(names, added["params"], strict=True):
                     settings.matrices(name, param)
         except ValueError:
             self.param_groups.pop()
@@ -167,6 +161,10 @@ class Muon(Fused):
 
 def _only(prepared: Prepared, parts: list[Part]) -> Prepared:
     return prepared._replace(tables=[part[:2] for part in parts], groups=[part[2] for part in parts])
+
+
+def _as_adamw(group: Group) -> Group:
+    return group | _ADAMW | {"betas": group["adam_betas"], "eps": group["adam_eps"]}
 
 
 def _settings(group: Group) -> Settings | None:
