@@ -21,5 +21,5 @@ def fast_at_bf16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device) >= (8, 0)
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
-    features = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch cannot tell
+    features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     return any(map(features.get, ("amx_bf16", "avx512_bf16")))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -59,7 +59,7 @@ def _is_linear(layer: nn.Module) -> bool:
     return any(kind.__name__.endswith("Linear") or kind.__name__ == "Conv1D" for kind in type(layer).__mro__)
 
 
-def _heads(model: nn.Module) -> list[nn.Module]:
+def _heads(model: nn.Module) -> Sequence[nn.Module]:
     """The layers that the model names as its output, or else the last linear one outside any ModuleList."""
     for root in (module for module, name in module_names(model).items() if not name):  # inside wrappers too
         for method in "get_output_embeddings", "get_classifier":

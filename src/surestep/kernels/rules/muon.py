@@ -9,7 +9,7 @@ from surestep.kernels.records import Moments, Options
 MOMENT_KINDS = {"momentum_buffer": "signed"}
 
 
-def muon_direction(_: Tensor, gradient: Tensor, state: Moments, group: Options, step: float) -> Tensor:
+def muon_direction(weight: Tensor, gradient: Tensor, state: Moments, group: Options, step: float) -> Tensor:
     """Update the momentum, and return the direction. Scratch memory takes the place of the weight."""
     momentum: float = group["momentum"]
     state["momentum_buffer"] += (gradient - state["momentum_buffer"]) * (1 - momentum)

@@ -99,7 +99,7 @@ def _is_count(value: object, least: int) -> bool:
 def _steps(coefficients: Any, count: Any) -> tuple[Triple, ...]:
     if not _is_count(count, 0) or count >= 100:
         raise ValueError(f"ns_steps={count!r}: must be a whole number below 100")
-    given = (
+    given: Any = (
         POLAR_EXPRESS if isinstance(coefficients, str) and coefficients == "polar_express" else coefficients
     )
     try:
