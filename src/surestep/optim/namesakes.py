@@ -20,6 +20,7 @@ from surestep.optim.fused import Fused
 from surestep.optim.lamb import LAMB
 from surestep.optim.lion import Lion
 from surestep.optim.masters import _widen_half_state
+from surestep.optim.muon import Muon
 from surestep.optim.rmsprop import RMSprop
 from surestep.optim.sgd import SGD
 
@@ -33,6 +34,7 @@ NAMESAKES: dict[type[Optimizer], type[Fused]] = {
 OPTIMIZER_TYPES: dict[str, Callable[..., Optimizer]] = {
     "Lion": Lion,
     "LAMB": LAMB,
+    "surestep.Muon": Muon,
     "surestep.RMSprop": RMSprop,
 }
 
