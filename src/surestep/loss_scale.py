@@ -8,8 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from surestep.common.scalars import Number, clamp, on_device, where
 from surestep.errors import count, positive
-from surestep.kernels.records import Reason
+from surestep.kernels.records import Decision, Reason
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ LossScale = Literal["auto"] | float | DynamicLossScale | None
 
 
 class Scaler:
-    """The current scale. It lives where the decisions do, and follows them without being read."""
+    """The current scale. Where a GPU decides, a dynamic one lives there, and follows without being read."""
 
     def __init__(self, loss_scale: LossScale, fp16: bool) -> None:
         self.automatic = isinstance(loss_scale, str) and loss_scale == "auto"
@@ -69,14 +70,23 @@ class Scaler:
         self.rule = loss_scale if isinstance(loss_scale, DynamicLossScale) else None
         advice = 'use "auto", None, a number or a DynamicLossScale'
         start = self.rule.init_scale if self.rule else 1.0 if loss_scale is None else loss_scale
-        values = [positive("loss_scale", start, advice), 0, 0]
-        # Replaced, never written: a report that has not been read yet holds the scale that it used.
-        self.scale, self.streak, self.overflows = torch.tensor(values, dtype=torch.float64, device="cpu")
+        self._device: torch.device | None = None
+        self._set(positive("loss_scale", start, advice), 0, 0)
 
-    def move(self, device: torch.device) -> None:
+    def _set(self, *values: Number) -> None:
+        """They are replaced, never written: a report that has not been read holds the scale that it used."""
+        device = self._device
         self.scale, self.streak, self.overflows = (
-            t.to(device) for t in (self.scale, self.streak, self.overflows)
+            on_device(x, device) if device else float(x) for x in values
         )
+
+    def set_scale(self, scale: Number) -> None:
+        self._set(scale, self.streak, self.overflows)
+
+    def move(self, device: torch.device | None) -> None:
+        """To the device that decides, or None if that is the host."""
+        self._device = device if self.rule else None
+        self.set_scale(self.scale)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -91,24 +101,24 @@ class Scaler:
         if (rule := self.rule) is None:
             return
         scale = saved["scale"] if saved["dynamic"] or saved["scale"] != 1 else rule.init_scale
-        values = [min(max(scale, rule.min_scale), rule.max_scale), saved["streak"], saved["overflows"]]
-        self.scale, self.streak, self.overflows = self.scale.new_tensor(values)
+        self._set(clamp(scale, rule.min_scale, rule.max_scale), saved["streak"], saved["overflows"])
 
     def fall_below(self, scale: float) -> None:
         """Use up the hysteresis: the same window at the same scale would only overflow again."""
         while self.rule and self.rule.min_scale < scale <= float(self.scale):
-            self.follow(torch.tensor(Reason.GRADIENT, device="cpu"))
+            self._follow(self.rule, Reason.GRADIENT)
 
-    def follow(self, reason: Tensor) -> None:
+    def follow(self, decision: Tensor) -> None:
+        if self.rule is not None:
+            reason = decision[0].to(self._device) if self._device else Decision.read(decision).reason
+            self._follow(self.rule, reason)
+
+    def _follow(self, rule: DynamicLossScale, reason: Number) -> None:
         """Only an overflow of the gradients lowers it: no scale cures a loss that is already not finite."""
-        if (rule := self.rule) is None:
-            return
-        reason = reason.to(self.scale.device)
         overflow = reason == Reason.GRADIENT
-        streak, overflows = self.streak + (reason == Reason.NONE), self.overflows + overflow
-        grow = (streak >= rule.growth_interval) & ~overflow
-        back_off = overflow & (overflows >= rule.hysteresis)
-        scale = torch.where(grow, self.scale * rule.growth_factor, self.scale)
-        scale = torch.where(back_off, scale * rule.backoff_factor, scale)
-        self.scale = scale.clamp(rule.min_scale, rule.max_scale)
-        self.streak, self.overflows = streak * ~(grow | overflow), overflows * ~grow
+        streak = where(overflow, 0.0, self.streak + (reason == Reason.NONE))
+        overflows = self.overflows + overflow
+        grow, back_off = streak >= rule.growth_interval, overflow & (overflows >= rule.hysteresis)
+        scale = where(grow, self.scale * rule.growth_factor, self.scale)
+        scale = clamp(where(back_off, scale * rule.backoff_factor, scale), rule.min_scale, rule.max_scale)
+        self._set(scale, where(grow, 0.0, streak), where(grow, 0.0, overflows))

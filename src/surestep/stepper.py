@@ -129,7 +129,7 @@ class Stepper:
                 "backward_scale: this stepper is running no backward pass; read it inside the backward of "
                 "the autograd function, since it changes with every micro-batch"
             )
-        return seed
+        return seed.view(())
 
     @property
     def updates(self) -> int:

@@ -132,6 +132,6 @@ PLANTS = {
 
 @pytest.mark.parametrize("plant", PLANTS.values(), ids=PLANTS)
 def test_a_planted_read_is_caught(gpu, no_waiting, monkeypatch, plant):
-    monkeypatch.setattr(Scaler, "follow", lambda self, reason: plant(reason))
+    monkeypatch.setattr(Scaler, "follow", lambda self, decision: plant(decision[0]))
     with pytest.raises(RuntimeError, match="synchronizing"):
         train(gpu, no_waiting)

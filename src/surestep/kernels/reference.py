@@ -47,7 +47,7 @@ from surestep.kernels.records import (
     Reason,
 )
 from surestep.kernels.reference_rules import run_rule
-from surestep.kernels.table import Table
+from surestep.kernels.table import Table, doubles
 from surestep.kernels.tracing.formula import Groups
 from surestep.kernels.tracing.options import PlainOptions
 
@@ -130,14 +130,15 @@ class Reference:
     ) -> Tensor:
         factor = float(factor)
         combine = np.maximum if clip.norm_type == math.inf else np.add
-        totals = combine.reduce(np.concatenate([_NO_CHUNK, *map(Tensor.numpy, sums)])).tolist()
+        chunks = sums[0].numpy() if len(sums) == 1 else np.concatenate([_NO_CHUNK, *map(Tensor.numpy, sums)])
+        totals = combine.reduce(chunks, initial=0).tolist()
         root = 1 if clip.norm_type == math.inf else 1 / clip.norm_type
         norm, clipped_norm = factor * totals[0] ** root, factor * totals[1] ** root
         multiplier = factor * min(1.0, clip.norm / (clipped_norm + 1e-6))
         # Under a scale below 1, a finite gradient can overflow when it is unscaled.
         finite = math.isfinite(norm) and (multiplier <= 1 or clipped_norm * multiplier / factor <= FP32_MAX)
         reason = int(veto) or (Reason.NONE if finite else Reason.GRADIENT)
-        return torch.from_numpy(np.array(Decision(reason, multiplier, clip.value / factor, norm), np.float64))
+        return torch.from_numpy(doubles(Decision(reason, multiplier, clip.value / factor, norm)))
 
     @torch.no_grad()
     def apply(

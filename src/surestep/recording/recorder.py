@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from surestep.common.scalars import divide
 from surestep.errors import count
 from surestep.parallel.shards import any_sharded
 from surestep.recording.logfile import Appender
@@ -96,7 +97,7 @@ class Recorder:
         if (number == 1 or number % self._every == 0) and (
             self._has_file or any_sharded(update.parameters.optimized)
         ):
-            gain = update.loss_scale if self._mean else update.loss_scale / update.weight
+            gain = update.loss_scale if self._mean else divide(update.loss_scale, update.weight)
             sample = Sample(update, gain)
         self._deferred = update.deferred
         if self._writer:

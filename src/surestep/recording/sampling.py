@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surestep.common.scalars import Number, on_device
 from surestep.common.transfer import Readback, send
 from surestep.kernels.batched import BATCH, widened
 from surestep.kernels.choice import shapes
@@ -29,11 +30,11 @@ class Sample:
     """
 
     @torch.no_grad()
-    def __init__(self, update: Update, gain: Tensor) -> None:
+    def __init__(self, update: Update, gain: Number) -> None:
         params, measurement, home = update.parameters.optimized, update.measurement, update.decision.device
         gradients = gradients_of(params, update.gradients[0].held)
         factor = measurement.factor
-        unit = 1 / (gain * factor).float()  # what is held, for each 1 in the backward pass
+        unit = 1 / on_device(gain * factor, home).float()  # what is held, for each 1 in the backward pass
 
         own = torch.cat([send(_squares(params), home), _counts(gradients, unit, home)], dim=1)
         if shards.any_sharded(params):

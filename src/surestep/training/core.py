@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from surestep.common.fabric import allow_backward
 from surestep.common.quantized import quantized
+from surestep.common.scalars import on_device
 from surestep.common.signals import uninterrupted
 from surestep.common.torch_private import eager
 from surestep.common.transfer import refuse_capture
@@ -81,6 +82,7 @@ class Core:
         self.watchers = Watchers()
         self.pending_masters = PendingMasters()
         self.torn: str | None = None  # the error that stopped the last update half-way, if one did
+        self._indexed = False  # by `forward`, so that the backward pass need not look again
         self._busy = False
         self._lent = False  # the model holds the average
         self._rebuild_index()
@@ -124,6 +126,7 @@ class Core:
             self.reindex()
         if torch.is_grad_enabled():
             self.stats.before_forward()
+            self._indexed = True
         return True
 
     @eager
@@ -141,8 +144,9 @@ class Core:
         check_loss(loss)
         if unknown := options.keys() - {"inputs", "retain_graph", "create_graph"}:
             raise ValueError(f"{min(unknown)}=: not an option of backward; it takes inputs and retain_graph")
-        if not self.window.micro_batches:
+        if not (self.window.micro_batches or self._indexed):
             self.reindex()
+        self._indexed = False
         self._or_drop_window(self._add, loss, checked_weight(weight, self.index), options)
 
     def _add(self, loss: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
@@ -162,10 +166,11 @@ class Core:
     def grad(
         self, outputs: Tensor | Sequence[Tensor], inputs: Any, options: dict[str, Any]
     ) -> tuple[Any, ...]:
-        outer, self.window.seed = self.window.seed, self.scaler.scale
+        scale = on_device(self.scaler.scale, self.index.home)
+        outer, self.window.seed = self.window.seed, scale
         try:
             with self.without_autocast():
-                gradients, overflow = scaled_grad(outputs, inputs, self.scaler.scale, options)
+                gradients, overflow = scaled_grad(outputs, inputs, scale, options)
         finally:
             self.window.seed = outer
         self.window.note_overflow(overflow)
@@ -229,7 +234,7 @@ class Core:
 
     def _close(self, update: Update) -> None:
         skipped = bool(self.progress.skips if update.deferred else not update.report.applied)
-        self.scaler.follow(update.decision[0])
+        self.scaler.follow(update.decision)
         self.stats.close(update.decision, suspect=skipped)
         self.metrics.close()
         self.window.decided(update.decision)
@@ -242,6 +247,7 @@ class Core:
 
     def drop_window(self, undo_buffers: bool = True) -> None:
         def drop() -> None:
+            self._indexed = False
             self.window.clear()
             self.metrics.discard()
             self.stats.undo() if undo_buffers else self.stats.keep()
@@ -331,7 +337,7 @@ class Core:
         self.engine.admit(index)
         self.index = index
         self.adapters = [adapter.with_masters({}) for adapter in self.adapters]
-        self.scaler.move(index.home)
+        self.scaler.move(index.home if index.defers else None)
         self.stats.watch(self.model)
 
     # Guards
@@ -386,7 +392,7 @@ class Core:
     def in_diagnosis(self, scale: float) -> Iterator[None]:
         """A loss function may call `forward` and `grad`, at this loss scale, and they leave no trace."""
         before = self.scaler.scale, self.window.overflow, self.window.seed
-        self.scaler.scale = self.scaler.scale.new_tensor(scale)
+        self.scaler.set_scale(scale)
         token = _diagnosed.set(self)
         try:
             yield
@@ -398,7 +404,6 @@ class Core:
         """An enclosing region would change the dtypes of a backward pass, or of Muon's products."""
         stack = ExitStack()
         allow_backward(stack)  # every backward pass of ours runs in here
-        for kind in self.index.device_types:
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
+        for kind in filter(torch.is_autocast_enabled, self.index.autocast_types):
+            stack.enter_context(torch.autocast(kind, enabled=False))
         return stack

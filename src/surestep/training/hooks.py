@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from surestep.common.dtypes import HALF
 from surestep.errors import printable
-from surestep.optim.gradients import gradients_of
+from surestep.optim.gradients import gradients_of, unalias_gradients
 from surestep.optim.sums import Sums
 from surestep.training.parameter_index import ParameterIndex
 
@@ -38,6 +38,7 @@ class GradientHooks:
 
         Their memory is used again, so a hook that keeps one must copy it.
         """
+        unalias_gradients(index.optimized)
         sums.add(p for p in index.optimized if p.dtype in HALF and id(p) not in sums.held)
         found = zip(index.names, gradients_of(index.optimized, sums.held), strict=True)
         true = {name: gradient for name, gradient in found if gradient is not None}

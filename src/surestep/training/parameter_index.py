@@ -15,9 +15,12 @@ from surestep.common.names import optimizer_names, parameter_names
 from surestep.common.torch_private import registries
 from surestep.errors import listing
 from surestep.kernels.choice import backend_for
-from surestep.kernels.table import device_of, dtype_of
+from surestep.kernels.table import device_of
 from surestep.optim.adapters import Adapter
 from surestep.optim.base import refuse_shared
+
+_values, _parameters = methodcaller("values"), methodcaller("parameters")
+_traits = attrgetter("dtype", "device", "requires_grad")
 
 
 class ParameterIndex:
@@ -50,6 +53,7 @@ class ParameterIndex:
 
         devices = list(dict.fromkeys(param.device for param in self.everything))
         self.device_types = list(dict.fromkeys(device.type for device in devices))
+        self.autocast_types = list(filter(torch.amp.is_autocast_available, self.device_types))
         deferring = [d for d in dict.fromkeys(map(device_of, self.optimized)) if backend_for(d).defers]
         self.defers = bool(deferring)
         self.home = deferring[0] if deferring else torch.device("cpu")  # of the loss scale and the tallies
@@ -71,14 +75,11 @@ class ParameterIndex:
         return same and not any(self._empty) and self._traits == self._traits_now()
 
     def _members_now(self, adapters: Sequence[Adapter]) -> list[Any]:
-        return list(
-            chain(*map(methodcaller("values"), self._registries), *map(methodcaller("parameters"), adapters))
-        )
+        return list(chain(*map(_values, self._registries), *map(_parameters, adapters)))
 
     def _traits_now(self) -> list[list[Any]]:
-        reads = dtype_of, device_of, attrgetter("requires_grad")
         keys = list(map(tuple, self._renamable))  # pruning renames a parameter, and may keep its place
-        return [keys, *(list(map(read, self.everything)) for read in reads)]
+        return [keys, list(map(_traits, self.everything))]
 
     def _refuse_strangers(self, adapters: Sequence[Adapter], previous: ParameterIndex | None) -> None:
         strangers = [at for at, param in enumerate(self.optimized) if param not in self.name_of]

@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-
+from surestep.common.scalars import Number
 from surestep.common.transfer import Readback
 from surestep.errors import DivergenceError, count, log
 from surestep.kernels.records import Decision, Reason
@@ -41,7 +40,7 @@ class Progress:
         self,
         totals: Totals,
         verdict: Verdict,
-        scale: Tensor,
+        scale: Number,
         names: Sequence[str],
         replays: int,
         metrics: Callable[[], dict[str, float]],

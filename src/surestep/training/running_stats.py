@@ -79,11 +79,13 @@ class RunningStats:
         """End the window, and keep what its passes wrote where that is finite."""
         self.close(_HEAL)
 
-    @torch.no_grad()
     def _restore(self, decision: Tensor) -> None:
-        for kind, members in self._kinds:
-            buffers, saved = [self.buffers[at] for at in members], [self.saved[at] for at in members]
-            backend_for(kind[0]).restore(buffers, saved, decision)
+        if not self._kinds:
+            return
+        with torch.no_grad():
+            for kind, members in self._kinds:
+                buffers, saved = [self.buffers[at] for at in members], [self.saved[at] for at in members]
+                backend_for(kind[0]).restore(buffers, saved, decision)
         self._save()
 
     def before_window(self) -> dict[Tensor, Tensor]:
@@ -127,9 +129,10 @@ class RunningStats:
             torch._foreach_copy_([self.saved[at] for at in members], [self.buffers[at] for at in members])
         self._versions, self._awaiting_model = self._versions_now(), False
 
-    @torch.no_grad()
     def _adopt_edits(self) -> None:
         """Statistics that were loaded since the copy win, but for what a forward pass has since spoilt."""
+        if not (self._modules or self.buffers):
+            return
         if self._in_place() and (self._awaiting_model or self._versions == self._versions_now()):
             return
         older = self.saved if not self._in_place() else [saved.clone() for saved in self.saved]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from surestep.common.scalars import Number
 from surestep.optim.adapters import GradientTables
 from surestep.report import Report
 from surestep.training.parameter_index import ParameterIndex
@@ -23,8 +24,8 @@ class Update(NamedTuple):
     gradients: list[GradientTables]  # times `measurement.factor`, they are the true ones
     measurement: Measurement
     decision: Tensor
-    loss_scale: Tensor
-    weight: Tensor
+    loss_scale: Number
+    weight: Number
 
     @property
     def deferred(self) -> bool:

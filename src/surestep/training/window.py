@@ -26,6 +26,7 @@ import torch
 from torch import Tensor
 
 from surestep.common.dtypes import HALF
+from surestep.common.scalars import Number, divide, filled_like, is_finite, on_device, where
 from surestep.common.torch_private import version
 from surestep.errors import listing
 from surestep.kernels.batched import widened
@@ -40,12 +41,12 @@ _MAX_SPAN = 256  # or a huge `accumulate`, cut short by `flush`, would seed fp16
 
 
 class Totals(NamedTuple):
-    """A closed window, in 0-dim tensors. Times `factor`, the gradients that it holds are the true ones."""
+    """A closed window. Times `factor`, the gradients that it holds are the true ones."""
 
-    factor: Tensor
-    veto: Tensor
-    loss: Tensor
-    weight: Tensor
+    factor: Number
+    veto: int | Tensor
+    loss: Number
+    weight: Number
     micro_batches: int
     extra: Tensor | None  # a vector that was given to `close`, summed over the ranks
 
@@ -134,9 +135,15 @@ class Window:
         self.overflow, self.span = overflow, float(accumulate) if self.stock_seed else span_of(accumulate)
         self.halves = [param for param in self.params if param.dtype in HALF]  # a frozen one may be thawed
         self.trains_halves = any(param.requires_grad for param in self.halves)
-        self.loss, self.weight, self.overflows = torch.zeros(3, dtype=torch.float64, device=index.home)
+        self._device = index.home if index.defers else None  # where losses stay, if reading them would wait
+        self._set_tallies(0.0, 0.0, 0.0)
 
-    def add(self, loss: Tensor, weight: float | Tensor, scale: Tensor, options: dict[str, Any]) -> None:
+    def _set_tallies(self, loss: float, weight: float, overflows: float) -> None:
+        self.loss: Number = loss if self._device is None else on_device(loss, self._device)
+        self.weight: Number = weight
+        self.overflows: Number = overflows
+
+    def add(self, loss: Tensor, weight: float | Tensor, scale: Number, options: dict[str, Any]) -> None:
         if isinstance(weight, Tensor) or weight > 0:
             seed = scale * self._make_room(weight, loss.dtype)
             self._propagate(loss, seed, weight, options)
@@ -149,18 +156,18 @@ class Window:
     def average(self) -> None:
         """Average what is held over the ranks. The update changes by rounding at most."""
 
-    def close(self, scale: Tensor, mean: bool, extra: Tensor | None = None) -> Totals:
+    def close(self, scale: Number, mean: bool, extra: Tensor | None = None) -> Totals:
         if self.passes > 1 and (self.halves or self.masking):
             self._set_aside()
             if not isinstance(self.divisor, Tensor):
+                unalias_gradients(self.params)
                 multiply(list(map(grad_of, self.params)), self.divisor / self.sums_divisor)
             self.divisor = self.sums_divisor
         empty = self.weight == 0
-        factor = self.divisor / (scale * self.weight if mean else scale)
-        veto = torch.where(self.loss.isfinite(), empty * Reason.EMPTY, Reason.LOSS)
-        veto = veto.masked_fill(self.overflows > 0, Reason.GRADIENT)
-        loss = self.loss / self.weight
-        return Totals(factor.masked_fill(empty, 1), veto, loss, self.weight, self.micro_batches, extra)
+        factor = where(empty, 1.0, divide(self.divisor, scale * self.weight if mean else scale))
+        veto = where(is_finite(self.loss), empty * Reason.EMPTY, Reason.LOSS)
+        veto = where(self.overflows > 0, Reason.GRADIENT, veto)
+        return Totals(factor, veto, divide(self.loss, self.weight), self.weight, self.micro_batches, extra)
 
     def decided(self, decision: Tensor) -> None:
         """Called with the decision to apply or skip."""
@@ -256,8 +263,7 @@ class Window:
             saved["passes"],
             saved["masking"],
         )
-        tallies = [saved["loss"], saved["weight"], saved["overflows"]]
-        self.loss, self.weight, self.overflows = self.loss.new_tensor(tallies)
+        self._set_tallies(saved["loss"], saved["weight"], saved["overflows"])
         params = dict(zip(index.names, index.optimized, strict=True))
         gradients, sums, divisor = saved["gradients"], saved["sums"], saved["divisor"]
         if recast:
@@ -273,16 +279,15 @@ class Window:
         self.remember()
         self._saved = True
 
-    def _propagate(self, loss: Tensor, seed: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
-        self.seed = seed.to(loss.dtype).to(loss.device)
+    def _propagate(self, loss: Tensor, seed: Number, weight: float | Tensor, options: dict[str, Any]) -> None:
+        self.seed = filled_like(loss, seed)
         try:
-            torch.autograd.backward(loss, self.seed.view(loss.shape), **options)
+            torch.autograd.backward(loss, self.seed, **options)
         finally:
             self.seed = None
-        unalias_gradients(self.params)  # they are going to be written to
         self.passes += 1
         if isinstance(weight, Tensor) or weight > 0:
-            self._tally(loss.detach().to(self.loss.device).double().view(()), weight)
+            self._tally(loss, weight)
 
     def _count(self) -> None:
         self.micro_batches += 1
@@ -294,6 +299,7 @@ class Window:
         self.masking |= isinstance(weight, Tensor)
         if self.passes:
             self._set_aside()
+            unalias_gradients(self.params)  # they are going to be added to
         wanted = weight * self.span
         if isinstance(weight, Tensor) or isinstance(wanted, Tensor) or self.masking:
             self.divisor = wanted
@@ -325,10 +331,8 @@ class Window:
                 param.grad = None
 
     def _tally(self, loss: Tensor, weight: float | Tensor) -> None:
-        weighted = weight * loss
-        self.loss = self.loss + (
-            weighted.masked_fill(weight == 0, 0) if isinstance(weight, Tensor) else weighted
-        )
+        value = loss.item() if self._device is None else loss.detach().to(self._device).double().view(())
+        self.loss = self.loss + where(weight == 0, 0.0, weight * value)
         self.weight = self.weight + weight
         if self.overflow is not None:
             self.overflows = self.overflows + (self.overflow & (weight != 0))

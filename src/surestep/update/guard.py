@@ -94,7 +94,7 @@ def find_overflow(
     """
     _, measurement, decision = stages.judge(adapters, {}, 1.0, Clip())
     decision = decision.cpu()
-    scaler.follow(decision[0])
+    scaler.follow(decision)
     found = findings(Decision.read(decision), measurement, names)
     return None if found["applied"] else list(found["culprits"])
 

@@ -129,6 +129,8 @@ def judge(
             adapter.check_graphs(held, factor)
     gradients = [adapter.gather(held) for adapter in adapters]
     measurement = measure(gradients, factor, clip)
+    if isinstance(veto, Tensor) and not any(each.columns for each in gradients):
+        measurement = measurement._replace(decider=backend_for(veto.device))  # no reason to wait for it
     return Verdict(gradients, measurement, decide(measurement, veto))
 
 

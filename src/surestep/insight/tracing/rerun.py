@@ -65,7 +65,7 @@ def rerun(
         if loss.requires_grad:
             with core.without_autocast(), tracer:
                 seed = seed.to(loss.dtype)  # the scale itself may be too much for an fp16 loss
-                core.window.seed = seed.view(())
+                core.window.seed = seed
                 with sandbox:  # the batch may bring a graph, which its owner still needs
                     torch.autograd.backward(loss, seed, retain_graph=True)
     if weight == 0:

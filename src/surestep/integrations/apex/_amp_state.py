@@ -28,7 +28,7 @@ class LossScaler:
 
     @_loss_scale.setter
     def _loss_scale(self, value: float) -> None:
-        self.scaler.scale = self.scaler.scale.new_tensor(positive("loss_scale", value))
+        self.scaler.set_scale(positive("loss_scale", value))
 
     @property
     def _unskipped(self) -> int:

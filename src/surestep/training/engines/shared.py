@@ -20,8 +20,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surestep.common.scalars import Number, on_device
 from surestep.optim.adapters import Adapter
-from surestep.optim.gradients import grad_of
+from surestep.optim.gradients import grad_of, unalias_gradients
 from surestep.optim.sums import Sums
 from surestep.training.engines.base import Engine
 from surestep.training.engines.replicas import DriftCheck, average
@@ -77,6 +78,10 @@ def _masked(weight: float | Tensor, gradient: Tensor | None) -> Tensor | None:
 
 
 class SharedWindow(Window):
+    loss: Tensor
+    weight: Tensor
+    overflows: Tensor
+
     def __init__(self, engine: Shared) -> None:
         self._engine, self._ranks, self._drift = engine, engine.ranks, DriftCheck(engine.ranks)
         self._agreed: Tensor | None = None  # the divisor
@@ -88,11 +93,16 @@ class SharedWindow(Window):
         self._engine.forget()
 
     def open(self, index: ParameterIndex, accumulate: int) -> None:
-        super().open(index, accumulate)
         self._index = index
+        super().open(index, accumulate)
         self._weighty = torch.zeros_like(self.weight)  # micro-batches that weigh more than 0
 
-    def add(self, loss: Tensor, weight: float | Tensor, scale: Tensor, options: dict[str, Any]) -> None:
+    def _set_tallies(self, loss: float, weight: float, overflows: float) -> None:
+        """As tensors, since they are going to be summed over the ranks."""
+        home = self._index.home
+        self.loss, self.weight, self.overflows = (on_device(each, home) for each in (loss, weight, overflows))
+
+    def add(self, loss: Tensor, weight: float | Tensor, scale: Number, options: dict[str, Any]) -> None:
         if not loss.requires_grad:
             raise ValueError(
                 "loss: it has no graph, but the other ranks wait for this one's backward pass; to drop a "
@@ -101,13 +111,14 @@ class SharedWindow(Window):
         resized = self.stock_seed and not self.micro_batches and self.span != self._agreed_span
         if self._agreed is None or resized or self.uneven:
             self._agreed = self._agree_on(weight)
-        self._agreed = self._agreed.to(scale.device)
+        self._agreed = self._agreed.to(self._index.home)
         if options.get("inputs") is not None:
             options = {**options, "inputs": self._engine.in_graph(options["inputs"])}
         self._set_aside()
         seed = scale * weight / (self._agreed * self.divisor)
         with self._masking(weight), self._engine.backward(self.sums):
             self._propagate(loss, seed, weight, options)
+        unalias_gradients(self.params)  # they are going to be added to, or averaged
         self._weighty = self._weighty + (weight > 0)
         self._count()
 
@@ -133,8 +144,9 @@ class SharedWindow(Window):
         self._set_aside()
         average(self._ranks, self._engine.unaveraged(self._index.optimized), self.sums)
 
-    def close(self, scale: Tensor, mean: bool, extra: Tensor | None = None) -> Totals:
+    def close(self, scale: Number, mean: bool, extra: Tensor | None = None) -> Totals:
         assert self._agreed is not None
+        scale = on_device(scale, self._index.home)
         divisor, size = self._agreed.to(scale.device), self._ranks.size
         self.average()
         tallies = torch.stack(

@@ -1,0 +1,54 @@
+"""Single numbers, which are Python floats unless only a GPU knows them. Then they are 0-dim float64 tensors.
+
+Arithmetic that is written with these functions serves both. On floats it costs no torch operation.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Number = float | Tensor
+
+
+def where(condition: bool | Tensor, chosen: Number, otherwise: Number) -> Any:
+    if isinstance(condition, Tensor):
+        return torch.where(condition, chosen, otherwise)
+    return chosen if condition else otherwise
+
+
+def divide(numerator: Number, denominator: Number) -> Number:
+    """Not finite where the denominator is 0. Python would raise."""
+    return numerator / denominator if isinstance(denominator, Tensor) or denominator else math.nan
+
+
+def is_finite(value: Number) -> bool | Tensor:
+    return value.abs() < math.inf if isinstance(value, Tensor) else math.isfinite(value)
+
+
+def clamp(value: Number, low: float, high: float) -> Number:
+    return value.clamp(low, high) if isinstance(value, Tensor) else min(max(value, low), high)
+
+
+def on_device(value: Number, device: torch.device) -> Tensor:
+    """As a tensor. A float is filled in, since a copy would wait for the device."""
+    if isinstance(value, Tensor):
+        return value.to(device)
+    return torch.full((), value, dtype=torch.float64, device=device)
+
+
+def filled_like(tensor: Tensor, value: Number) -> Tensor:
+    """`value` in the shape, dtype and device of a one-element tensor. It is infinite if it does not fit."""
+    if isinstance(value, Tensor):
+        return value.to(tensor.dtype).to(tensor.device).view(tensor.shape)
+    value = math.inf if value > _largest(tensor.dtype) else value
+    return torch.full(tensor.shape, value, dtype=tensor.dtype, device=tensor.device)
+
+
+@cache
+def _largest(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max
