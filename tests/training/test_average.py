@@ -53,6 +53,18 @@ def test_our_optimizers_need_no_second_pass(kind, monkeypatch):
     expected.check()
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16-true"])
+def test_of_muons_passes_only_the_last_moves_the_average(precision, monkeypatch):
+    monkeypatch.setenv("SURESTEP_BACKEND", "reference")
+    monkeypatch.delattr(reference.Reference, "average")
+    model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 2))
+    model[1].weight.requires_grad_(False)
+    optimizer = surestep.Muon(surestep.groups.muon(model, 0.1), lr=0.05)
+    stepper = surestep.Stepper(model, optimizer, precision=precision, ema=0.75)
+    train(stepper, model, batches(3), precision, expected := ByHand(stepper))
+    expected.check()
+
+
 @pytest.mark.parametrize(
     ("ema", "decays"),
     [

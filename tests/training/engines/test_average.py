@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 import surestep
 from tests.support import ranks
@@ -9,7 +10,7 @@ from tests.support.averages import ByHand, gathered, normed, train
 from tests.support.steppers import NAN, assert_identical, batches
 
 safetensors = pytest.importorskip("safetensors.torch")
-ENGINES = pytest.mark.parametrize("engine", ["ddp", "zero", "zero in bf16", "fsdp2"])
+ENGINES = pytest.mark.parametrize("engine", ["ddp", "zero", "zero in bf16", "foreign zero", "fsdp2"])
 
 
 def build(engine):
@@ -18,7 +19,8 @@ def build(engine):
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
         model = ranks.wrap(model.bfloat16() if precision else model)
-        optimizer = ZeroRedundancyOptimizer(model.parameters(), surestep.AdamW, lr=0.05)
+        library = torch.optim if "foreign" in engine else surestep
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), library.AdamW, lr=0.05)
     else:
         model = ranks.wrap(model, engine)
         optimizer = surestep.AdamW(model.parameters(), lr=0.05)
@@ -74,3 +76,13 @@ def test_the_average_is_kept_used_exported_and_resumed_on_another_number_of_rank
     _, alone, _ = build("none")
     surestep.load(tmp_path / "run", alone), surestep.save(tmp_path / "alone.pt", alone)
     assert ranks.call(2, resume, engine=engine, path=tmp_path / "alone.pt") == [saved] * 2
+
+
+@ranks.on(2)
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_the_average_of_muon_whose_ranks_share_the_work(engine):
+    model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 1), nn.Linear(1, 2))
+    model = ranks.wrap(model, engine)
+    stepper = surestep.Stepper(model, surestep.Muon(surestep.groups.muon(model, 0.1), lr=0.05), ema=0.75)
+    train(stepper, model, ranks.mine(batches(3), batches(3)), expected=(expected := ByHand(stepper)))
+    expected.check()
