@@ -10,6 +10,7 @@ from torch import nn
 
 import surestep
 from surestep.kernels import reference
+from surestep.kernels.choice import backend_for
 from tests.support import fake_gpu
 from tests.support.averages import ByHand, normed, train
 from tests.support.optimizers import every_optimizer
@@ -53,15 +54,15 @@ def test_our_optimizers_need_no_second_pass(kind, monkeypatch):
     expected.check()
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16-true"])
-def test_of_muons_passes_only_the_last_moves_the_average(precision, monkeypatch):
-    monkeypatch.setenv("SURESTEP_BACKEND", "reference")
-    monkeypatch.delattr(reference.Reference, "average")
+@pytest.mark.parametrize("kind", [surestep.Muon, surestep.LAMB])
+def test_of_an_optimizers_several_passes_only_the_last_moves_the_average(backend, kind, monkeypatch):
+    monkeypatch.setattr(type(backend_for(torch.device("cpu"))), "average", None)
     model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 2))
     model[1].weight.requires_grad_(False)
-    optimizer = surestep.Muon(surestep.groups.muon(model, 0.1), lr=0.05)
-    stepper = surestep.Stepper(model, optimizer, precision=precision, ema=0.75)
-    train(stepper, model, batches(3), precision, expected := ByHand(stepper))
+    groups, data = surestep.groups.muon if kind is surestep.Muon else surestep.groups.no_decay, batches(4)
+    stepper = surestep.Stepper(model, kind(groups(model, 0.1), lr=0.05), ema=0.75)
+    data[1][0][0, 0] = NAN
+    train(stepper, model, data, expected=(expected := ByHand(stepper)))
     expected.check()
 
 
@@ -147,8 +148,19 @@ def test_only_what_has_been_trainable_takes_memory_and_stays_averaged(backend):
 def test_a_step_hooks_edit_is_part_of_the_update(backend):
     model, stepper = point(ema=0.5)
     stepper.optimizers[0].register_step_post_hook(lambda *_: model.w.data.clamp_(max=2))
+    stepper.optimizers[0].register_step_pre_hook(lambda *_: stepper.fp32_weights(ema=True) and None)
     stepper.step(model(w=-10))
     assert averaged(stepper) == 1
+
+
+def test_a_state_dict_that_hides_its_parameters_never_passes_for_the_average():
+    model, stepper = point(ema=0.5)
+    stepper.step(model(w=-4))
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update(w=state["w"].half()))
+    with pytest.raises(ValueError, match="in the place of w"):
+        stepper.fp32_weights(ema=True)
+    with stepper.use_ema():
+        assert model.state_dict()["w"] == 2
 
 
 def test_the_average_follows_a_model_that_changes_its_layout_and_dtype(backend):
@@ -241,13 +253,15 @@ def test_a_graph_from_before_the_block_is_good_and_one_from_inside_is_refused():
 
 
 def test_an_enclosing_autocast_serves_no_stale_weights():
-    model, stepper = point(ema=0.5)
-    stepper.step(model(w=-4))
+    model, one = nn.Linear(1, 1, bias=False), torch.ones(1, 1)
+    nn.init.zeros_(model.weight)
+    stepper = descend(model, ema=0.5)
+    stepper.step(-4 * model(one).sum())
     with torch.autocast("cpu"):
-        seen = [(torch.ones(1, 1) @ model.w).item()]
+        seen = [model(one).item()]
         with stepper.use_ema():
-            seen.append((torch.ones(1, 1) @ model.w).item())
-        seen.append((torch.ones(1, 1) @ model.w).item())
+            seen.append(model(one).item())
+        seen.append(model(one).item())
     assert seen == [4, 2, 4]
 
 

@@ -154,11 +154,8 @@ class Fused(MasterOptimizer):
 
     def _stored(self, param: Tensor) -> Stored | None:
         weight, residue = shards.local(param), self.state.get(param, {}).get(RESIDUE)
-        if residue is None or (param.dtype, residue.dtype, weight.shape) != (
-            torch.bfloat16,
-            torch.int16,
-            residue.shape,
-        ):
+        fitting = torch.int16, weight.shape
+        if residue is None or param.dtype != torch.bfloat16 or (residue.dtype, residue.shape) != fitting:
             return super()._stored(param)
         return Stored("bf16_split", storage.following(weight, residue))
 

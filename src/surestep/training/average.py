@@ -169,7 +169,8 @@ class WeightAverage(NoAverage):
         }
 
     def values(self) -> dict[Tensor, Tensor]:
-        self._drop_unused()
+        if self._averaging is None:  # or a step hook is asking, and the update is not counted yet
+            self._drop_unused()
         buffers = dict(saved_buffers(list(self._model.modules())))
         averages = self._params | {buffers[at]: each for at, each in self._buffers.items() if at in buffers}
         with torch.inference_mode(False):

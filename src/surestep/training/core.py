@@ -294,7 +294,7 @@ class Core:
 
     def _never_trained(self) -> set[Tensor]:
         """An optimizer's state, or an average, also tells of updates before a checkpoint."""
-        frozen = {param for param in self.model.parameters() if not param.requires_grad}
+        frozen: set[Tensor] = {param for param in self.model.parameters() if not param.requires_grad}
         trained = self.index.trained().union(self.average.values())
         trained |= {param for each in self.adapters for param in each.owned() if each.has_updated(param)}
         return frozen.difference(trained, on_any_rank(self.adapters, self.engine.ranks, trained.__contains__))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from surestep.common.dtypes import HALF, wide
-from surestep.common.names import state_names
+from surestep.common.names import parameter_names, state_names
 from surestep.common.quantized import quantized
 from surestep.common.torch_private import own_buffers, set_version, version
+from surestep.errors import listing
 from surestep.optim.adapters import Adapter
 from surestep.optim.precision import full_values
 from surestep.parallel.ranks import Ranks
@@ -24,13 +25,26 @@ def on_any_rank(
     adapters: Sequence[Adapter], ranks: Ranks, chosen: Callable[[Tensor], bool]
 ) -> dict[Tensor, int]:
     """Under ZeRO, the parameters that their owners have chosen, each with its owner. It is a collective."""
-    found = {}
+    found: dict[Tensor, int] = {}
     for adapter in adapters:
         if adapter.partitions is not None:
             params, owned = adapter.parameters(), set(adapter.owned())
             own = [at for at, param in enumerate(params) if param in owned and chosen(param)]
             found |= {params[at]: rank for rank, places in enumerate(ranks.values(own)) for at in places}
     return found
+
+
+def _refuse_rewritten(model: nn.Module, state: Iterable[Any]) -> None:
+    """If a state dict has copies in the place of parameters, their averages cannot be put into it."""
+    listed = {each for each in state if isinstance(each, Tensor)}
+    absent = [
+        name for param, name in parameter_names(model).items() if param.requires_grad and param not in listed
+    ]
+    if absent and any(each.is_floating_point() for each in listed - {*model.parameters(), *model.buffers()}):
+        raise ValueError(
+            f"ema=True: the model's state_dict() gives other tensors in the place of {listing(absent)}, so "
+            "the average cannot be put in; call model.state_dict() inside stepper.use_ema(), and copy that"
+        )
 
 
 class Weights:
@@ -57,6 +71,8 @@ class Weights:
         self.quantized = quantized(model)
         self._ranks, self._averages, self._full_value = ranks, averages, full_values(adapters)
         self._owners = on_any_rank(adapters, ranks, lambda param: param.dtype in HALF or param in averages)
+        if averages:
+            _refuse_rewritten(model, state.values())
 
     def read(self, tensor: Tensor, copy: bool = False) -> Tensor:
         """The value of a tensor of `state`. What is half is widened, unless it is quantized."""

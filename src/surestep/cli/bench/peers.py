@@ -127,7 +127,7 @@ def why_unavailable(peer: str, rule: Rule, device: torch.device) -> str | None:
         return "is timed on the CPU only"
     if peer in ("deepspeed", "compiled"):
         try:
-            (param,), step = PEERS[peer]([torch.ones(8, device=device)], rule)
+            (param,), step, _ = PEERS[peer]([torch.ones(8, device=device)], rule)
             param.grad = torch.ones_like(param)
             step()
         except Exception as error:  # a failed build raises whatever the tool chain does
