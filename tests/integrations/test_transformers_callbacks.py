@@ -137,6 +137,21 @@ def test_a_just_in_time_checkpoint_before_the_step_resumes(tmp_path):
     assert (seen, resumed.model.w.item()) == ([2, 5], -8)
 
 
+def test_a_callback_of_ones_own_may_save_before_the_step(tmp_path):
+    class Saving(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, *_, **__):
+            if state.global_step == 1:
+                trainer._save_checkpoint(trainer.model, None)
+
+    data, options = gradients(1, 3, 8, 2, 1, 1), {"gradient_accumulation_steps": 2}
+    trainer = on_point(Point(), data, tmp_path, **options)
+    trainer.add_callback(Saving())
+    trainer.train()
+    resumed = on_point(None, data, tmp_path, given={"model_init": lambda: Point()}, **options)
+    resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-1")
+    assert (trainer.model.w.item(), resumed.model.w.item(), resumed.stepper.updates) == (-8, -8, 3)
+
+
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_an_unlabelled_batch_is_an_update_with_the_rest_of_its_loss(by_hand, tmp_path):
     """A mean that is taken by hand has a NaN gradient too, which ruins the stock run."""

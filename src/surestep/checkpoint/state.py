@@ -29,9 +29,18 @@ def gather(core: Core) -> dict[str, Any]:
     core.refuse_if_torn()
     core.rest()
     core.verify_window()
+    state = gather_but_window(core)
+    if window := core.window.state(core.index):
+        state["window"], names = window | {"metrics": core.metrics.state()}, Names(core.model)
+        if others := core.stats.others.state():
+            state["buffers"] = {names.of[buffer]: saved for buffer, saved in others.items()}
+    return state
+
+
+def gather_but_window(core: Core) -> dict[str, Any]:
+    """The state as if no window were open. That much is whole inside a gradient hook too."""
     names, index = Names(core.model), core.index
     gathered = [optimizers.gather(adapter, names) for adapter in core.adapters]
-    others = core.stats.others.state() if core.window.micro_batches else {}
     return {
         **header.header(header.STATE),
         "ranks": core.engine.ranks.size,
@@ -50,9 +59,8 @@ def gather(core: Core) -> dict[str, Any]:
             )
         ],
         "loss_scale": core.scaler.state(),
-        "window": (window := core.window.state(index)) and window | {"metrics": core.metrics.state()},
+        "window": None,
         "running_stats": {names.of[buffer]: saved for buffer, saved in core.stats.state().items()},
-        **({"buffers": {names.of[buffer]: saved for buffer, saved in others.items()}} if others else {}),
         **({"ema": _average(core, names)} if core.average.exists else {}),
     }
 

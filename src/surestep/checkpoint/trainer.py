@@ -28,7 +28,7 @@ from torch.optim import Optimizer
 from surestep.checkpoint import header
 from surestep.checkpoint.matching import match_kinds
 from surestep.checkpoint.renaming import renamed
-from surestep.checkpoint.state import gather, restore
+from surestep.checkpoint.state import gather, gather_but_window, restore
 from surestep.errors import CheckpointError, log
 from surestep.optim.base import MASTER
 from surestep.optim.foreign import has_torch_layout
@@ -122,7 +122,11 @@ class TrainerCheckpoint:
         return loss is self._core.window.loss and micro_batches == self._core.window.micro_batches
 
     def _save(self) -> Any:
-        state = gather(self._core)
+        if self._core.hooks.running:
+            state = gather_but_window(self._core)
+            log.warning("the checkpoint's open window is left out, since it is saved from inside an update")
+        else:
+            state = gather(self._core)
         if not self._load_may_round():
             state["optimizers"] = None
         shared = state["window"] is not None and self._is_shared()

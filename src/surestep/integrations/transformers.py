@@ -230,7 +230,7 @@ class Trainer(transformers.Trainer):
     def _before_step(self, args: Any, state: Any, control: Any) -> Any:
         """The user's `on_pre_optimizer_step` waits for the update, which alone has the true gradients.
 
-        The library's own read none, and one saves a checkpoint, which cannot be done inside an update.
+        The library's own read none, so they run at once and cost no pass.
         """
         now, later = copy(self.callback_handler), copy(self.callback_handler)
         now.callbacks, later.callbacks = [], []

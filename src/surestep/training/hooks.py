@@ -21,6 +21,7 @@ GradientHook = Callable[[dict[str, Tensor]], object]
 class GradientHooks:
     def __init__(self) -> None:
         self._hooks: OrderedDict[int, GradientHook] = OrderedDict()
+        self.running = False
 
     def __bool__(self) -> bool:
         return bool(self._hooks)
@@ -46,7 +47,11 @@ class GradientHooks:
             torch._foreach_mul_(list(true.values()), factor)
         for hook in list(self._hooks.values()):
             given = {**true}
-            hook(given)
+            try:
+                self.running = True
+                hook(given)
+            finally:
+                self.running = False
             if given.keys() != true.keys():
                 raise RuntimeError(
                     "a gradient hook added or removed an entry; it may only change their values"
