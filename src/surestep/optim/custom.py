@@ -57,7 +57,9 @@ class CustomOptimizer(Fused):
 
     def _imported(self, name: str, param: Tensor, group: Group, saved: State, was_split: bool) -> State:
         state = super()._imported(name, param, group, saved, was_split)
-        for key, _ in self._rule.variant(*self._rule_options([group])).scalars if "step" in state else ():
+        if "step" not in state:  # never updated
+            return state
+        for key, _ in self._rule.variant(*self._rule_options([group])).scalars:
             if key not in state or torch.as_tensor(state[key]).numel() != 1:
                 raise ValueError(
                     f"state_dict: {name} has no {key} that is one number; another kind of optimizer saved it"
@@ -90,6 +92,6 @@ def _type_of(default: object) -> Any:
         return container[tuple(map(_type_of, default))]
     if isinstance(default, bool | str):
         return type(default)
-    return (
-        float if isinstance(default, int | float) else float | bool | str | None if default is None else Any
-    )
+    if isinstance(default, int | float):
+        return float
+    return float | bool | str | None if default is None else Any
