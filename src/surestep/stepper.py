@@ -25,6 +25,7 @@ from surestep.training.ema import EMA, ema_of
 from surestep.training.hooks import GradientHook
 from surestep.training.micro_batch import Batch, LossFunction
 from surestep.training.trainers import take_over
+from surestep.training.weight_access import read_weights, use_average
 from surestep.update.stages import clipping
 
 
@@ -211,14 +212,14 @@ class Stepper:
 
     def use_ema(self) -> AbstractContextManager[None]:
         """A block in which the model holds the average, for evaluation. Afterwards all is as before."""
-        return self._core.use_average()
+        return use_average(self._core)
 
     def fp32_weights(self, *, ema: bool = False, frozen: bool = True) -> dict[str, Any]:
         """A copy of the model's state dict at full precision, from the masters or from the average.
 
         `frozen=False` leaves out the parameters that were never trained.
         """
-        return self._core.weights(ema, frozen).copies()
+        return read_weights(self._core, ema, frozen).copies()
 
     def state_dict(self) -> dict[str, Any]:
         """All but the model that is needed to go on exactly, by name. As in torch, the tensors are live."""

@@ -75,6 +75,8 @@ def test_every_argument_of_the_stepper_can_be_set():
         "scheduler": {"warmup": 2},
         "loss_scale": {"init_scale": 8, "backoff_factor": 0.25},
         "max_skips": 2,
+        "foreign_masters": True,
+        "ema": 0.5,
     }
     assert {"model", *config} == set(inspect.signature(surestep.Stepper).parameters)
     model = net()

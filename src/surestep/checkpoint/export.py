@@ -23,6 +23,7 @@ from surestep.errors import listing
 from surestep.optim.overlap import is_plain
 from surestep.parallel.shards import is_sharded, local
 from surestep.training.core import Core
+from surestep.training.weight_access import read_weights
 
 _FLOATS = *HALF, torch.float32, torch.float64
 _CODES = {
@@ -43,7 +44,7 @@ def export(path: Path, core: Core, ema: bool, frozen: bool, dtype: torch.dtype) 
     if sys.byteorder != "little":
         raise RuntimeError("export needs a little-endian machine; give fp32_weights() to safetensors")
     core.refuse_if_torn()
-    weights, ranks = core.weights(ema, frozen), core.engine.ranks
+    weights, ranks = read_weights(core, ema, frozen), core.engine.ranks
     tensors = _untied(_storable(weights.state))
     dtypes = {
         name: dtype if tensor.dtype in _FLOATS and tensor not in weights.quantized else tensor.dtype

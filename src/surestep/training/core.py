@@ -36,7 +36,6 @@ from surestep.training.progress import Progress
 from surestep.training.running_stats import RunningStats
 from surestep.training.schedule import Schedule
 from surestep.training.watchers import Update, Watchers
-from surestep.training.weights import Weights, lend, on_any_rank
 from surestep.update import stages
 
 Result = TypeVar("Result")
@@ -84,7 +83,7 @@ class Core:
         self.torn: str | None = None  # the error that stopped the last update half-way, if one did
         self._indexed = False  # by `forward`, so that the backward pass need not look again
         self._busy = False
-        self._lent = False  # the model holds the average
+        self.holds_average = False  # inside `use_ema()`
         self._rebuild_index()
         weakref.finalize(self, self.window.warn_if_open)
 
@@ -106,7 +105,7 @@ class Core:
             yield
 
     def _enter_forward(self, stack: ExitStack, last: bool) -> None:
-        if torch.is_grad_enabled() and not self._lent:
+        if torch.is_grad_enabled() and not self.holds_average:
             stack.push(self._after_forward)
             stack.enter_context(self.metrics.forward())
             for context in self.engine.forward(last):
@@ -119,7 +118,7 @@ class Core:
         """Returns False in a diagnosis, which sets up its own forward pass."""
         if _diagnosed.get() is self:
             return False
-        if self._lent:
+        if self.holds_average:
             return True
         self.pending_masters.finish()
         if not self.window.micro_batches:
@@ -136,7 +135,9 @@ class Core:
             self.stats.undo()
 
     def log(self, values: dict[str, Any]) -> None:
-        self.metrics.log(values, muted=lambda: self._busy or self._lent or _diagnosed.get() is not None)
+        self.metrics.log(
+            values, muted=lambda: self._busy or self.holds_average or _diagnosed.get() is not None
+        )
 
     @eager
     def backward(self, loss: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
@@ -279,47 +280,6 @@ class Core:
         if self.window.micro_batches:
             self._or_drop_window(verify)
 
-    def weights(self, ema: bool, frozen: bool) -> Weights:
-        """Unlike `rest`, this does not wait for a GPU, and works in a hook or on a model that was rebuilt."""
-        if ema and not self.average.exists:
-            raise ValueError("ema=True: this stepper keeps no average; build it with ema=0.999")
-        if self._lent and not ema:
-            raise RuntimeError(
-                "inside use_ema() the trained weights are put aside; pass ema=True, or ask after it"
-            )
-        self.engine.rest()
-        self.pending_masters.apply()
-        averages, left_out = self.average.values() if ema else {}, () if frozen else self._never_trained()
-        return Weights(self.model, self.adapters, self.engine.ranks, averages, left_out)
-
-    def _never_trained(self) -> set[Tensor]:
-        """An optimizer's state, or an average, also tells of updates before a checkpoint."""
-        frozen: set[Tensor] = {param for param in self.model.parameters() if not param.requires_grad}
-        trained = self.index.trained().union(self.average.values())
-        trained |= {param for each in self.adapters for param in each.owned() if each.has_updated(param)}
-        return frozen.difference(trained, on_any_rank(self.adapters, self.engine.ranks, trained.__contains__))
-
-    @contextmanager
-    def use_average(self) -> Iterator[None]:
-        if not self.average.exists:
-            raise RuntimeError("use_ema(): this stepper keeps no average; build it with ema=0.999")
-        undo = ExitStack()
-        try:
-            if not self._lent:
-                self._lend_average(undo)
-            yield
-        finally:
-            uninterrupted(undo.close)
-
-    def _lend_average(self, undo: ExitStack) -> None:
-        self.refuse_reentry()
-        self.engine.rest()
-        self.pending_masters.finish()
-        undo.callback(setattr, self, "_lent", False)
-        self._lent = True
-        lend(self.model, self.adapters, self.engine.ranks, self.average.values(), undo)
-        undo.callback(self.engine.rest)  # FSDP2 would go on with the gathered average
-
     def reindex(self) -> None:
         """Catch up with a model that has moved, or gained or lost parameters."""
         if self.engine.at_rest() and not self.index.is_current(self.adapters):
@@ -351,14 +311,14 @@ class Core:
             raise RuntimeError(
                 "the stepper was called from inside one of its own hooks; call it from the loop"
             )
-        if self._lent:
+        if self.holds_average:
             raise RuntimeError(
                 "inside use_ema() the model holds the average, so it cannot be trained, saved or loaded; do "
                 "that after the block. To save the average, call surestep.export(path, stepper, ema=True)"
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._lent:
+        if self.holds_average:
             self.refuse_reentry()
         return vars(self)
 

@@ -57,6 +57,7 @@ class SurestepPrecision(Precision):
     """
 
     _embedded: EmbeddedStepper | None = None  # of the last `fit`
+    _ema: float | EMA | None = None  # which the pickles of 0.1.0 lack
 
     def __init__(
         self,
