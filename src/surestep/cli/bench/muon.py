@@ -52,8 +52,9 @@ def time_width(width: int, device: torch.device, rounds: int) -> dict[str, Any]:
     contenders = {
         "surestep": Contender(ours, surestep.Muon(ours).step),
         "loop": loop(weights, dtype),
-        "torch": Contender(theirs, torch.optim.Muon(theirs).step),
     }
+    if fast_at_bf16(device) or width == min(LAYERS):  # emulated, a wider one would take minutes
+        contenders["torch"] = Contender(theirs, torch.optim.Muon(theirs).step)
     return {
         "optimizer": "muon",
         "model": f"width {width}",
