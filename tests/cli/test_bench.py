@@ -171,9 +171,9 @@ def test_muon_is_timed_against_a_loop_that_makes_the_same_update(monkeypatch):
     timing.time_interleaved({"ours": ours, "loop": loop}, gradients, rounds=1)
     torch.testing.assert_close(params, loop.params, rtol=0, atol=1e-7)
 
-    monkeypatch.setattr(muon, "LAYERS", {8: 1})
+    monkeypatch.setattr(muon, "LAYERS", {8: 1, 16: 1})
     arguments = ["bench", "--optimizer", "muon", "--rounds", "1"]
-    (result,) = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)["results"]
+    result, _ = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)["results"]
     assert (result["parameters"], list(result["ms"])) == (12 * 8 * 8, ["surestep", "loop", "torch"])
     assert "muon width 8" in CliRunner().invoke(app, arguments).stdout
     assert CliRunner().invoke(app, [*arguments, "--model", "gpt2"]).exit_code == 2
