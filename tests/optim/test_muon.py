@@ -120,6 +120,13 @@ def test_torchs_state_loads_and_the_options_that_it_lacks_stay(backend):
         ours.load_state_dict(torch.optim.SGD(params, momentum=0.9).state_dict())
 
 
+def test_a_group_with_its_own_number_of_steps_loads():
+    group = {"params": matrices((4, 4)), "ns_steps": 4, "ns_coefficients": [(3.0, -4.0, 2.0)] * 4}
+    optimizer = surestep.Muon(group["params"])
+    optimizer.load_state_dict(surestep.Muon([group]).state_dict())
+    assert optimizer.param_groups[0]["ns_steps"] == 4
+
+
 def test_an_adamw_group_is_adamw_bit_for_bit(backend):
     params = matrices((4, 4), (5,), (3, 3))
     twins, gradients = copy.deepcopy(params[1:]), drawn(params)
@@ -258,6 +265,7 @@ def test_only_transfers_cross_to_a_device_that_is_not_the_cpu():
         ({"adjust_lr_fn": "rms"}, "adjust_lr_fn='rms'"),
         ({"adam_betas": (0.9, 1)}, r"adam_betas\[1\]"),
         ({"betas": (0.9, 0.99)}, "adam_betas for its AdamW groups"),
+        ({"use_muon": False, "eps": 1e-10}, "set adam_eps"),
         ({"maximize": True}, "no such option"),
         ({"momentum": -1}, "momentum=-1"),
         ({"params": [("w", torch.zeros(3))]}, r"w has shape \(3,\).*use_muon=False"),

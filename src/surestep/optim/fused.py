@@ -286,7 +286,8 @@ def _unless_finite(value: Any, default: Any) -> Any:
     """`value`, with the default in the place of each finite number that a scheduler could have written."""
     if isinstance(value, tuple | list) and isinstance(default, tuple | list) and len(value) == len(default):
         return tuple(map(_unless_finite, value, default))
-    return default if _is_finite(value) and _is_finite(default) else value
+    counts = type(value) is type(default) is int  # such as `ns_steps`, which other options must agree with
+    return default if _is_finite(value) and _is_finite(default) and not counts else value
 
 
 def _is_finite(value: Any) -> bool:

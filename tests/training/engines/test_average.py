@@ -86,3 +86,25 @@ def test_the_average_of_muon_whose_ranks_share_the_work(engine):
     stepper = surestep.Stepper(model, surestep.Muon(surestep.groups.muon(model, 0.1), lr=0.05), ema=0.75)
     train(stepper, model, ranks.mine(batches(3), batches(3)), expected=(expected := ByHand(stepper)))
     expected.check()
+
+
+@ranks.on(2)
+def test_muons_groups_under_zero_have_the_average_of_ddp_and_resume_inside_a_window(tmp_path):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def muon(zero):
+        torch.manual_seed(0)
+        model = ranks.wrap(nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 2)))
+        groups, options = surestep.groups.muon(model, 0.1), {"lr": 0.05, "ns_dtype": "fp32"}
+        if zero:
+            optimizer = ZeroRedundancyOptimizer(groups, surestep.Muon, **options)
+        else:
+            optimizer = surestep.Muon(groups, **options)
+        return surestep.Stepper(model, optimizer, accumulate=2, ema=0.75), model
+
+    data, (plain, first, resumed) = ranks.mine(batches(6), batches(6)), map(muon, (False, True, True))
+    train(*plain, data), train(*first, data[:3])
+    surestep.save(tmp_path / "run", first[0]), surestep.load(tmp_path / "run", resumed[0])
+    train(*first, data[3:]), train(*resumed, data[3:])
+    assert_identical(gathered(resumed[0], ema=True), gathered(first[0], ema=True))
+    torch.testing.assert_close(gathered(first[0], ema=True), gathered(plain[0], ema=True))

@@ -123,6 +123,10 @@ class Muon(Fused):
             if settings := _settings(added):
                 for name, param in zip(names, added["params"], strict=True):
                     settings.matrices(name, param)
+            elif added["eps"] != self.defaults["eps"]:
+                raise ValueError(
+                    f"eps={added['eps']!r}: it is the iteration's, and this is an AdamW group; set adam_eps"
+                )
         except ValueError:
             self.param_groups.pop()
             raise
