@@ -62,6 +62,15 @@ def test_a_parameter_that_was_trained_and_then_frozen_is_not_left_out(kind):
     assert stepper.fp32_weights(frozen=False).keys() == {"w", "early"}
 
 
+def test_in_fp16_a_mask_may_become_infinite_but_a_variance_may_not(tmp_path):
+    model, stepper = point()
+    model.register_buffer("mask", torch.tensor([0, -1e9]))
+    surestep.export(tmp_path / "file", stepper, dtype=torch.float16)
+    model.register_buffer("running_var", torch.tensor([1, 1e5]))
+    with pytest.raises(ValueError, match=r"running_var: .*65504"):
+        surestep.export(tmp_path / "file", stepper, dtype=torch.float16)
+
+
 def test_what_the_file_cannot_hold_is_refused_and_the_old_file_stays(tmp_path):
     (model, stepper), path = point(start=1e5), tmp_path / "file"
     path.write_bytes(b"old")

@@ -112,11 +112,9 @@ def _header(entries: Iterable[tuple[str, Tensor, torch.dtype]]) -> bytes:
 
 def _bytes(name: str, value: Tensor, dtype: torch.dtype, original: Tensor) -> memoryview:
     stored = value.to("cpu", dtype).resolve_conj().resolve_neg()
-    if (
-        dtype == torch.float16
-        and isinstance(original, nn.Parameter)
-        and stored.isinf().sum() > value.isinf().sum().cpu()
-    ):
+    # A buffer far below zero is an attention mask, which works as well with -inf.
+    infinite = torch.isinf if isinstance(original, nn.Parameter) else torch.isposinf
+    if dtype == torch.float16 and infinite(stored).sum() > infinite(value).sum().cpu():
         raise ValueError(
             f"{listing([name])}: values beyond 65504 would be infinite in fp16; use bf16 or fp32"
         )
