@@ -107,8 +107,9 @@ class Report(Outcome):
         if self.reason:
             why = cause(self.reason, self.culprits)
             return f"update {self.updates + 1} skipped: {why}  loss {self.loss:.4g}{scale}"
-        low, high = min(self.lr), max(self.lr)
-        rates = f"{high:.3g}" + ("" if low == high else f" (lowest group {low:.3g})")
+        known = [rate for rate in self.lr if not math.isnan(rate)] or [math.nan]  # a group may have no rate
+        low, high = min(known), max(known)
+        rates = f"{high:.3g}" + (f" (lowest group {low:.3g})" if low < high else "")
         means = "".join(f"  {printable(name)} {mean:.4g}" for name, mean in self.metrics.items())
         return (
             f"update {self.updates}  loss {self.loss:.4g}{means}  grad norm {self.grad_norm:.3g}  "

@@ -84,6 +84,19 @@ def test_a_subclass_may_have_other_defaults_or_its_own_constructor():
     assert Halved([parameter()], 4).defaults["lr"] == 2
 
 
+def test_a_rule_needs_no_rate():
+    class Harmonic(surestep.CustomOptimizer):
+        @staticmethod
+        def update(weight, gradient, state, group, step):
+            return weight - gradient / step
+
+    model = torch.nn.ParameterList([torch.zeros(1, dtype=torch.float64) for _ in range(2)])
+    optimizers = Harmonic([model[0]]), torch.optim.SGD([model[1]], lr=0.5)
+    report = surestep.Stepper(model, optimizers).step(sum(model).sum())
+    assert [param.item() for param in model] == [-1, -0.5]
+    assert str(report).endswith("lr 0.5")
+
+
 def test_a_config_takes_the_class_and_checks_its_options():
     config = {
         "optimizer": {"type": Layered, "lr": "1e-2"},
