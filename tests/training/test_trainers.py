@@ -316,3 +316,18 @@ def test_what_a_wrapper_hides_is_refused(name):
         surestep.Stepper(model, closure)
     with pytest.raises(ValueError, match="build the OrthoGrad first"):
         surestep.Stepper(model, OrthoGrad(plain))
+
+
+@pytest.mark.parametrize("trainer", TRAINERS.values(), ids=TRAINERS)
+def test_the_trainers_own_checkpoint_mends_a_torn_update(trainer, tmp_path):
+    with launched():
+        host, model = trainer(), Point()
+        inner = torch.optim.SGD(model.parameters(), lr=1)
+        model, optimizer = host.setup(model, inner)
+        stepper = surestep.Stepper(model, optimizer)
+        stepper.step(model(1))
+        host.save(tmp_path / "last", model, optimizer)
+        with inner.register_step_post_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+            stepper.step(model(1))
+        host.load(tmp_path / "last", model, optimizer)
+        assert (stepper.state_dict()["updates"], value(stepper)) == (1, -1)

@@ -24,9 +24,10 @@ def dtype_name(dtype: object) -> str:
 _HALF = {dtype_name(dtype): dtype for dtype in HALF}
 
 
-def gather(core: Core) -> dict[str, Any]:
+def gather(core: Core, even_if_torn: bool = False) -> dict[str, Any]:
     """The state. Its large tensors are the live ones, not copies."""
-    core.refuse_if_torn()
+    if not even_if_torn:
+        core.refuse_if_torn()
     core.rest()
     core.verify_window()
     state = gather_but_window(core)

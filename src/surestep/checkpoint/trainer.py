@@ -180,7 +180,7 @@ class TrainerCheckpoint:
             return
         _check(saved)
         self._core.discard()
-        state, here = {**saved["stepper"]}, gather(self._core)
+        state, here = {**saved["stepper"]}, gather(self._core, even_if_torn=True)
         state = renamed(state, here)
         if state["window"] and state["ranks"] != self._ranks.size:
             _drop_window(state, f"it was saved on {state['ranks']} ranks, not {self._ranks.size}")
