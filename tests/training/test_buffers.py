@@ -203,3 +203,71 @@ def test_a_first_forward_pass_that_raises_is_undone():
         model(5)
         raise KeyboardInterrupt
     assert model.total.tolist() == [0, 0]
+
+
+@every_write
+@pytest.mark.parametrize("at", [0, 2])
+def test_discard_does_not_keep_an_overflow_that_had_no_backward_pass(write, at):
+    model = Summing(write)
+    stepper = descend(model)
+    for _ in range(at):
+        step(stepper, model, None)
+    with stepper.forward():
+        model(INF)
+    stepper.discard()
+    assert model.total.tolist() == [0, 0]
+
+
+def test_without_forward_an_edit_through_data_survives_a_skip():
+    model = Summing()
+    stepper = descend(model)
+    step(stepper, model, 1, marked=False)
+    model.total.data.fill_(7)
+    assert not step(stepper, model, None, INF, marked=False).applied
+    assert model.total.tolist() == [7, 7]
+
+
+def test_without_forward_a_skip_does_not_write_into_the_batch_either():
+    model = Summing(lambda module, x: setattr(module, "total", x))
+    stepper = descend(model)
+    step(stepper, model, torch.ones(2), marked=False)
+    batch = torch.full((2,), NAN)
+    assert not step(stepper, model, batch, marked=False).applied
+    assert batch.isnan().all() and model.total.tolist() == [1, 1]
+
+
+def test_buffers_that_a_pass_ties_stay_tied():
+    def write(module, x):
+        module.total = module.twin = module.total + x
+
+    model = Summing(write)
+    model.register_buffer("twin", model.total)
+    step(descend(model), model, 1)
+    assert model.twin is model.total
+
+
+def test_a_load_in_inference_mode_leaves_the_copies_writable():
+    model = Summing()
+    stepper = descend(model, accumulate=2)
+    step(stepper, model, 1)
+    with torch.inference_mode():
+        model.load_state_dict(model.state_dict())
+        stepper.state_dict()
+    assert step(stepper, model, 1).applied
+    assert model.total.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("how", ["evaluation", "discard", "expanded"])
+def test_a_buffer_that_refuses_writes_is_put_back_all_the_same(how):
+    model = Summing(WRITES["assigned"])
+    stepper = descend(model)
+    step(stepper, model, 1)
+    if how == "expanded":
+        model.total = torch.ones(()).expand(2)
+    elif how == "discard":
+        with stepper.forward():
+            stepper.backward(model(5))
+    with torch.inference_mode():
+        model(0) if how == "evaluation" else stepper.discard()
+    assert not step(stepper, model, NAN).applied
+    assert model.total.tolist() == [1, 1]

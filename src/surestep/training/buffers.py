@@ -28,8 +28,16 @@ def _can_restore(buffer: Any) -> bool:
         type(buffer) is Tensor
         and buffer.layout == torch.strided
         and buffer.dtype in (*_EXACT, *_INEXACT)
-        and not (buffer.is_meta or buffer.is_nested or buffer.is_inference())
+        and not (buffer.is_meta or buffer.is_nested)
     )
+
+
+def _version_of(buffer: Tensor) -> int:
+    return -1 if buffer.is_inference() else version(buffer)  # an evaluation may assign one, and it has none
+
+
+def _refuses_writes(buffer: Tensor) -> bool:
+    return buffer.is_inference() or (0 in buffer.stride() and not buffer.is_contiguous())
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:
@@ -56,10 +64,10 @@ class _Buffer:
     def changed(self) -> bool:
         """Whether it has been replaced or written since the last call."""
         now: Any = own_buffers(self.module).get(self.name)
-        if now is self.tensor and (self._version is None or version(self.tensor) == self._version):
+        if now is self.tensor and (self._version is None or _version_of(self.tensor) == self._version):
             return False
         self.replaced |= now is not self.tensor
-        self.tensor, self._version = now, version(now) if _can_restore(now) else None
+        self.tensor, self._version = now, _version_of(now) if _can_restore(now) else None
         return True
 
     def fits(self) -> bool:
@@ -69,6 +77,7 @@ class _Buffer:
             return False
         return (tensor.shape, tensor.dtype) == (copy.shape, copy.dtype)
 
+    @torch.inference_mode(False)  # an evaluation may save or load, and the copy is written later
     def take_copy(self, keeping: Any = None) -> None:
         """`keeping(tensor)` picks the elements for which the earlier copy stays."""
         if self._version is None:
@@ -81,7 +90,8 @@ class _Buffer:
             self.copy = value.clone()
         else:  # large integers are most likely quantized weights, and cannot become NaN
             self.copy = None if value.dtype in _EXACT else value.to("cpu", copy=True)
-        self.settings, self.replaced = _settings(self.module), False
+        self.settings = _settings(self.module)
+        self.replaced &= keeping == self.spoilt  # then a pass may have assigned it
 
     def spoilt(self, tensor: Tensor) -> Tensor:
         return tensor.isnan() if self.keeps_infinity else ~tensor.isfinite()
@@ -103,10 +113,11 @@ class _Buffer:
         if self.settings != _settings(self.module) or not exact:
             self.take_copy(self.spoilt)
 
-    def make_writable(self) -> None:
-        """What a pass has assigned may be a view of the batch, or part of a graph."""
-        if self.replaced and self.fits():
-            setattr(self.module, self.name, self.tensor.detach().clone())
+    @torch.inference_mode(False)
+    def make_writable(self, clones: dict[Tensor, Tensor]) -> None:
+        """What a pass has assigned may be a view of the batch, or part of a graph. `clones` keeps ties."""
+        if self.fits() and (self.replaced or _refuses_writes(self.tensor)):
+            setattr(self.module, self.name, clones.setdefault(self.tensor, self.tensor.detach().clone()))
             self.changed()
             self.replaced = False
         if self.copy is None or not self.fits() or self.copy.device != self.tensor.device:
@@ -148,8 +159,8 @@ class OtherBuffers:
                 each.touched = True
                 if not sure and not each.written and each.touch_is_write:
                     each.examine(None, copy_is_fresh=False)
-                if not sure and each.written:
-                    each.take_copy(each.spoilt)
+            if not sure and each.written:  # also if it seems unchanged: `.data` leaves no trace
+                each.take_copy(each.spoilt)
 
     def close(self, decision: Tensor, suspect: bool) -> None:
         """End the window. `suspect` says that it was skipped, or on a GPU that the last one was."""
@@ -163,6 +174,11 @@ class OtherBuffers:
         if scheduled:
             self.watch(self._model, self._but)  # a pass may register a buffer
 
+    def find_writes(self) -> None:
+        """Compare every constant with its copy now. On a GPU this waits."""
+        self.adopt_edits()
+        self._examine(None, everything=True)
+
     def _examine(self, decision: Tensor | None, everything: bool) -> None:
         for each in self._buffers:
             if not each.written and (everything or (each.touched and each.touch_is_write)):
@@ -172,8 +188,9 @@ class OtherBuffers:
         """Put the copies back after a skip, and otherwise only over what is spoilt. Then copy again."""
         if not (written := [each for each in self._buffers if each.written]):
             return
+        clones: dict[Tensor, Tensor] = {}
         for each in written:
-            each.make_writable()
+            each.make_writable(clones)
         written = [each for each in written if each.copy is not None]
         kinds = ((each.tensor.device, each.tensor.dtype, each.keeps_infinity) for each in written)
         with torch.no_grad():
@@ -194,8 +211,7 @@ class OtherBuffers:
 
     def state(self) -> dict[Tensor, Tensor]:
         """For each buffer that passes write, what a skip would put back."""
-        self.adopt_edits()
-        self._examine(None, everything=True)
+        self.find_writes()
         return {e.tensor: e.copy.clone() for e in self._buffers if e.written and e.copy is not None}
 
     def load(self, state: Mapping[Tensor, Tensor], model_loaded: bool) -> None:

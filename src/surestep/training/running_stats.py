@@ -75,8 +75,10 @@ class RunningStats:
     def undo(self) -> None:
         self.close(_SKIP, suspect=True)
 
-    def keep(self) -> None:
+    def keep(self, applied: bool = True) -> None:
         """End the window, and keep what its passes wrote where that is finite."""
+        if not applied:  # so nothing says that an infinity is there on purpose
+            self.others.find_writes()
         self.close(_HEAL)
 
     def _restore(self, decision: Tensor) -> None:
