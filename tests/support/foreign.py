@@ -18,7 +18,6 @@ LIBRARIES = {
     "pytorch-optimizer": "pytorch_optimizer",
     "bitsandbytes": "bitsandbytes.optim",
     "GaLore": "galore_torch",
-    "Opacus": "opacus.optimizers",
 }
 
 
@@ -45,11 +44,10 @@ REFUSED = _cases(
     torch="LBFGS",
     schedulefree="AdamWScheduleFreeClosure ScheduleFreeWrapper",
     pytorch_optimizer="AdaLOMO AliG LOMO LookSAM SAM SafeFP16Optimizer",
-    Opacus="DPOptimizer",
 )
 WRAPPERS = [case for case in WORKING if case.endswith(("Lookahead", "Magma", "OrthoGrad", "Wrapper", "TRAC"))]
 
-_AROUND_ANOTHER = "Lookahead", "Magma", "OrthoGrad", "Wrapper", "TRAC", "FP16Optimizer", "DPOptimizer"
+_AROUND_ANOTHER = "Lookahead", "Magma", "OrthoGrad", "Wrapper", "TRAC", "FP16Optimizer"
 _OPTIONS = {
     "torch SGD": {"momentum": 0.9},
     "timm Lookahead": {"k": 2},
@@ -60,7 +58,6 @@ _OPTIONS = {
     "pytorch-optimizer SAM": {"base_optimizer": torch.optim.SGD},
     "pytorch-optimizer SaRA": {"threshold": 0.5},
     "pytorch-optimizer TRAC": {"s_prev": 0.1},
-    "Opacus DPOptimizer": {"noise_multiplier": 0, "max_grad_norm": 1, "expected_batch_size": 1},
 }
 _GROUPS = {"pytorch-optimizer Muon": {"use_muon": True}}
 _GROUPS["GaLore GaLoreAdamW"] = {"rank": 2, "update_proj_gap": 3, "scale": 1.0, "proj_type": "std"}

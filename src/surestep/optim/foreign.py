@@ -18,7 +18,6 @@ _OWN_LOOP = "train it in its own loop"
 
 # Nothing in torch's interface says that an optimizer does not step from `.grad`. These attributes do.
 _UNGUARDABLE = {
-    "clip_and_accumulate": (_PRIVATE, _OWN_LOOP),  # Opacus
     "privacy_engine": (_PRIVATE, _OWN_LOOP),  # fastDP, private-transformers
     "second_step": ("it needs two backward passes for each update", _OWN_LOOP),  # the SAM family
     "compute_step_size": ("it needs a closure that gives it the loss", _OWN_LOOP),  # AliG
@@ -58,6 +57,20 @@ def refuse_unguardable(optimizer: Optimizer) -> None:
 @cache
 def _marks(kind: type) -> list[str]:
     return [mark for mark in _UNGUARDABLE if hasattr(kind, mark)]
+
+
+def is_per_sample(optimizer: Optimizer) -> bool:
+    """Whether it steps from per-sample gradients that backward left beside `.grad`, as Opacus's do."""
+    return any(hasattr(type(each), "clip_and_accumulate") for each in family(optimizer))
+
+
+def refuse_per_sample(optimizer: Optimizer, what: str) -> None:
+    """Raise if it does. `what` is something that would reach only `.grad`."""
+    if is_per_sample(optimizer):
+        raise ValueError(
+            f"optimizer: {type(optimizer).__name__} steps from per-sample gradients and not from .grad, so "
+            f"it cannot be used with {what}; leave that out, or {_OWN_LOOP}"
+        )
 
 
 def is_second_order(optimizer: Optimizer) -> bool:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -69,6 +70,8 @@ class Core:
         self.index = ParameterIndex(model, adapters)
         self.engine.admit(self.index)
         self.scaler = Scaler(loss_scale, self.uses_fp16)
+        for adapter in filter(attrgetter("per_sample"), adapters):
+            adapter.check_unedited(self.scaler.scale * accumulate, clip)
         self.average = WeightAverage(ema, model, adapters, self.progress) if ema else NoAverage()
         # Last, so that a refused argument leaves the model as it was.
         self.adapters = cast_with(model, adapters, precision, keep_fp32)
@@ -205,6 +208,9 @@ class Core:
     def judge(self, replays: int) -> Update:
         """Close the window, measure its gradients, and decide whether to apply them. No weight moves."""
         self.window.verify(self.index)
+        if self.window.passes > 1 or self.hooks:
+            for adapter in self.adapters:
+                adapter.refuse_edits("accumulation or a gradient hook")
         scale = self.scaler.scale
         totals = self.window.close(scale, self.mean, self.metrics.outgoing(self.index))
         metrics = self.metrics.means(totals.extra, self.index)
@@ -251,7 +257,7 @@ class Core:
             self._indexed = False
             self.window.clear()
             self.metrics.discard()
-            self.stats.undo() if undo_buffers else self.stats.keep()
+            self.stats.undo() if undo_buffers else self.stats.keep(applied=False)
 
         uninterrupted(drop)
 

@@ -20,6 +20,7 @@ from surestep.common.torch_private import version
 from surestep.kernels.records import Clip, Decision
 from surestep.optim.adapters import adapt
 from surestep.optim.base import check_shape, parameters
+from surestep.optim.foreign import refuse_per_sample
 from surestep.optim.gradients import grad_of, gradients_of, multiply_gradients, set_gradient
 from surestep.optim.sums import Sums
 from surestep.parallel.ranks import Ranks
@@ -47,6 +48,7 @@ class GradientSum:
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
+        refuse_per_sample(optimizer, "a loss scale")
         self.optimizer, self._sums = optimizer, Sums()
         self._forget()
 

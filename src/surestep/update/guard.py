@@ -107,6 +107,7 @@ def _unscaled_by_trainers(adapters: Sequence[Adapter], factor: float | Tensor) -
             wrapper.check_for_guarded_step()
             if (scaler := wrapper.scaler) is None or not scaler.is_enabled():
                 continue
+            adapter.refuse_edits(f"{wrapper.trainer}'s loss scale")
             if factor != 1:
                 raise ValueError(f"loss_scale: {wrapper.trainer} has a loss scale of its own; leave this out")
             if not is_unscaled(scaler, adapter.optimizer):

@@ -127,6 +127,8 @@ def judge(
     for adapter in adapters:
         if adapter.second_order:
             adapter.check_graphs(held, factor)
+        if adapter.per_sample:
+            adapter.check_unedited(factor, clip)
     gradients = [adapter.gather(held) for adapter in adapters]
     measurement = measure(gradients, factor, clip)
     if isinstance(veto, Tensor) and not any(each.columns for each in gradients):

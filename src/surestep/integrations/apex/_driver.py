@@ -62,6 +62,7 @@ class Driver:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self._adapter = optimizer, adapter_for(optimizer)
+        self._adapter.refuse_edits("amp.initialize")
         self.gradients = ScaledGradients(optimizer)
         self.open = False  # inside `scale_loss`
         self.unsynced = False  # the last backward pass was under DDP's `no_sync`

@@ -29,7 +29,7 @@ from surestep.optim.adapters.saved import WHOLE, Saved, SavedGroup
 from surestep.optim.adapters.wrappers import refuse_buried, wrapper_of
 from surestep.optim.adapters.zero import ZeroAdapter, zero_class
 from surestep.optim.base import optimizer_list
-from surestep.optim.foreign import is_second_order, refuse_unguardable
+from surestep.optim.foreign import is_per_sample, is_second_order, refuse_unguardable
 from surestep.optim.fused import Fused
 from surestep.optim.masters import MasterWeights
 
@@ -69,6 +69,7 @@ def adapt_all(optimizer: Optimizer | Sequence[Optimizer], foreign_masters: bool 
             refuse_unguardable(adapter.optimizer)
             refuse_buried(adapter.optimizer)
             adapter.second_order = is_second_order(adapter.optimizer)
+            adapter.per_sample = is_per_sample(adapter.optimizer)
     return adapters
 
 

@@ -15,13 +15,13 @@ from surestep.common.names import group_names, parameter_names
 from surestep.common.torch_private import mark_stepped, sparse_values
 from surestep.errors import log_once
 from surestep.kernels.choice import shapes
-from surestep.kernels.records import Decision
+from surestep.kernels.records import Clip, Decision
 from surestep.kernels.table import Table
 from surestep.optim.adapters.saved import Saved, load, save
 from surestep.optim.adapters.wrappers import Wrapper
 from surestep.optim.averaging import Averaging, Stored
 from surestep.optim.base import MASTER, Changes, innermost, parameters
-from surestep.optim.foreign import family, snapshot, widen_state
+from surestep.optim.foreign import family, refuse_per_sample, snapshot, widen_state
 from surestep.optim.gradients import Held, gradients_of, multiply_gradients
 from surestep.optim.interception import own_method
 from surestep.optim.plan import Prepared
@@ -58,6 +58,7 @@ class Adapter:
     needs_masters = True  # for half parameters, unless its user has said otherwise
     partitions: int | None = None  # the number of ranks that its state is divided among, if it is
     second_order = False  # whether its `step` differentiates the gradients
+    per_sample = False  # whether its `step` ignores `.grad`, and uses what backward left beside it
     wrapper: Wrapper | None = None  # the trainer's, if it is in one
     replicas = ALONE  # the ranks whose plain parameters get the same gradients. A stepper's engine sets it
 
@@ -123,6 +124,20 @@ class Adapter:
                 f"optimizer: {self.kind} differentiates the gradients, so they must reach it as backward "
                 "made them; use create_graph=True, fp32 parameters, no loss scale and no sample weights"
             )
+
+    def refuse_edits(self, what: str) -> None:
+        """Raise if `what`, which changes `.grad` after the backward pass, would not reach the update."""
+        if self.per_sample:
+            refuse_per_sample(self.optimizer, what)
+
+    def check_unedited(self, factor: float | Tensor, clip: Clip) -> None:
+        """For a per-sample optimizer: raise unless the backward pass has made the true gradient."""
+        if factor != 1:
+            self.refuse_edits("a loss scale, accumulation or sample weights")
+        if min(clip.norm, clip.value) < math.inf:
+            self.refuse_edits("clip_norm or clip_value")
+        if self.keeps_masters and any(param.dtype in HALF for param in self.parameters()):
+            self.refuse_edits("half parameters")
 
     def apply(self, gradients: GradientTables, decision: Tensor) -> None:
         """Update the weights. Unless `gradients.fused`, the caller has seen that the decision is to apply."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from surestep.optim.adapters.base import Adapter
 from surestep.optim.adapters.masters import MasterWeightsAdapter
 from surestep.optim.base import Changes, any_half
-from surestep.optim.foreign import states
+from surestep.optim.foreign import refuse_per_sample, states
 from surestep.optim.interception import own_method
 from surestep.optim.masters import MasterWeights
 from surestep.optim.stand_ins import drop_masters
@@ -15,6 +15,7 @@ class ForeignAdapter(Adapter):
     def with_masters(self, changes: Changes) -> Adapter:
         if not any_half(self.parameters(), changes):
             return self
+        refuse_per_sample(self.optimizer, "half parameters")
         adapter = MasterWeightsAdapter(MasterWeights(self.optimizer))
         adapter.wrapper, adapter.second_order = self.wrapper, self.second_order
         if self.wrapper:
