@@ -94,3 +94,21 @@ def test_a_parameter_that_changes_groups_gets_the_new_groups_master():
     first["params"], second["params"] = second["params"], first["params"]
     surestep.cast(model, optimizer, "bf16-true")
     assert ["master" in optimizer.state.get(param, {}) for param in (model.a, model.b)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("kind", "option"), [(surestep.RMSprop, {"momentum": 0.5}), (surestep.AdamW, {"amsgrad": True})]
+)
+def test_a_state_saved_just_after_an_option_adds_a_moment_resumes_exactly(monkeypatch, kind, option):
+    monkeypatch.setenv("SURESTEP_BACKEND", "reference")
+    model, data = mlp(), batches(4)
+    stepper = surestep.Stepper(model, kind(model.parameters()))
+    stepper.step(mse(model, data[0]))
+    stepper.optimizers[0].param_groups[0].update(option)
+    twin = copy.deepcopy(model)
+    resumed = surestep.Stepper(twin, kind(twin.parameters()))
+    resumed.load_state_dict(stepper.state_dict())
+    for batch in data[1:]:
+        stepper.step(mse(model, batch))
+        resumed.step(mse(twin, batch))
+    assert_identical(resumed.fp32_weights(), stepper.fp32_weights())

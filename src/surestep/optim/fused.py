@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from surestep.common.dtypes import wide
 from surestep.common.names import group_names
 from surestep.errors import printable
 from surestep.kernels.records import WEIGHT, Decision, Moments, Options
@@ -179,6 +180,14 @@ class Fused(MasterOptimizer):
         step = float(entry.pop("step"))
         if not step:  # made for an update that was then skipped
             return {} if master is None else {MASTER: master}
+        if self._saves_step:  # an option may have switched a moment on since the last update
+            variant = self._rule.variant(*self._rule_options([self._group_of(param)]))
+            if variant.moments and variant.moments[0][0] not in entry:
+                step = 0  # as the next update would set it
+            like = dict.fromkeys(dict(variant.moments), shards.local(param).shape)
+            for key, shape in (like | dict.fromkeys(dict(variant.scalars), ())).items():
+                if key not in entry:
+                    entry[key] = torch.zeros(shape, dtype=wide(param.dtype), device=param.device)
         counts = self._saves_step or not decode  # the noise will need it if the layout turns lean later
         decode |= shards.is_sharded(param)  # blocks would not survive another world size
         entry = storage.decoded(name, entry, self.moment_kinds) if decode else storage.portable(entry)
