@@ -86,6 +86,8 @@ class Stepper:
         join_trainer(self._core)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("clip_norm", "clip_value") and "_core" not in vars(self):
+            return  # a subclass notes its arguments before it calls `__init__`
         if name in _FIXED and "_core" in vars(self):
             log.warning("assigning stepper.%s changes nothing; pass %s= to a new Stepper", name, name)
             if hasattr(type(self), name):  # a property, which goes on telling the value in use

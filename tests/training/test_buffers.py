@@ -97,6 +97,14 @@ def test_a_mask_keeps_the_infinities_that_a_pass_writes(backend):
     assert model.total.tolist() == [0, -INF, 0, -INF]
 
 
+def test_an_applied_update_keeps_an_infinity_that_is_first_written_late(backend):
+    model = Summing(lambda module, x: module.total[1].fill_(x))
+    stepper = descend(model)
+    for x, gradient in (1, 1), (-INF, 1), (2, INF):
+        step(stepper, model, x, gradient)
+    assert model.total.tolist() == [0, -INF]
+
+
 def test_a_first_write_that_an_attribute_remembers_is_kept(backend):
     def initialize(module, x):
         if not module.initialized:

@@ -36,6 +36,15 @@ def test_assigning_another_argument_changes_nothing_and_warns(assignment, caplog
     assert (value(stepper), stepper.loss_scale) == (-1, 1)
 
 
+def test_a_subclass_may_note_its_clip_before_it_calls_init():
+    class Noting(surestep.Stepper):
+        def __init__(self, model, clip_norm):
+            self.clip_norm = clip_norm
+            super().__init__(model, surestep.SGD(model.parameters()), clip_norm=clip_norm)
+
+    assert Noting(Point(), 2).clip_norm == 2
+
+
 def injecting(stepper, loss, balance):
     class Inject(torch.autograd.Function):
         @staticmethod

@@ -196,6 +196,7 @@ class Loading:
             core.average.load(averages, state["ema"]["since"], core.adapters)
         else:
             core.average.load(None, state["updates"], core.adapters)
+        core.stats.others.may_overflow = core.window.masking or core.window.passes < core.window.micro_batches
         core.torn = None
         core.pending_masters.start(
             (local(self.params[name]), local(self.masters[name]), _HALF[dtype])

@@ -16,13 +16,14 @@ _PRIVATE = "it replaces .grad with clipped, noisy per-sample gradients, which no
 _SCALES = "it keeps masters and a loss scale of its own"
 _OWN_LOOP = "train it in its own loop"
 
-# Nothing in torch's interface says that an optimizer does not step from `.grad`. These attributes do.
+# Nothing in torch's interface says that an optimizer does not step from `.grad`. These attributes and class
+# names do.
 _UNGUARDABLE = {
     "privacy_engine": (_PRIVATE, _OWN_LOOP),  # fastDP, private-transformers
     "second_step": ("it needs two backward passes for each update", _OWN_LOOP),  # the SAM family
-    "compute_step_size": ("it needs a closure that gives it the loss", _OWN_LOOP),  # AliG
+    "AliG": ("it needs a closure that gives it the loss", _OWN_LOOP),
     "fused_backward": ("it updates during the backward pass", _OWN_LOOP),  # LOMO
-    "optimizer_dict": ("it updates during the backward pass", _OWN_LOOP),  # Transformers' layerwise ones
+    "LayerWiseDummyOptimizer": ("it updates during the backward pass", _OWN_LOOP),  # Transformers'
     "update_main_grads": (_SCALES, "give the optimizer inside it"),
     "update_master_grads": (_SCALES, "give the optimizer inside it"),
 }
@@ -56,7 +57,8 @@ def refuse_unguardable(optimizer: Optimizer) -> None:
 
 @cache
 def _marks(kind: type) -> list[str]:
-    return [mark for mark in _UNGUARDABLE if hasattr(kind, mark)]
+    names = {base.__name__ for base in kind.__mro__}
+    return [mark for mark in _UNGUARDABLE if hasattr(kind, mark) or mark in names]
 
 
 def is_per_sample(optimizer: Optimizer) -> bool:

@@ -128,6 +128,7 @@ class OtherBuffers:
     def __init__(self) -> None:
         self._buffers: list[_Buffer] = []
         self._windows = 0
+        self.may_overflow = False  # a pass in this window does not count, so its loss has gone unchecked
         self._fresh = False  # the constants were copied when this window opened
         self._loaded: Mapping[Tensor, Tensor] = {}  # copies from a checkpoint, whose model may come later
 
@@ -168,7 +169,7 @@ class OtherBuffers:
         scheduled = self._windows.bit_count() == 1
         self._examine(decision, everything=scheduled or suspect)
         self.restore(decision)
-        self._fresh, self._loaded = False, {}
+        self._fresh, self._loaded, self.may_overflow = False, {}, False
         for each in self._buffers:
             each.touched = False
         if scheduled:
@@ -198,7 +199,7 @@ class OtherBuffers:
                 # Through `.data`, or a graph that is still to be run would refuse them.
                 buffers = [written[at].tensor.data for at in members]
                 copies: list[Any] = [written[at].copy for at in members]
-                if keeps_infinity:
+                if keeps_infinity or not self.may_overflow:
                     skipped = send(decision, device)[0] != 0
                     for buffer, copy in zip(buffers, copies, strict=True):
                         torch.where(skipped | buffer.isnan(), copy, buffer, out=buffer)

@@ -156,6 +156,7 @@ class Core:
     def _add(self, loss: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
         logged = {**self.metrics.pending}
         self.stats.before_backward()
+        self.stats.others.may_overflow |= isinstance(weight, Tensor) or not weight
         if self.window.micro_batches:
             self.window.verify(self.index)
         else:

@@ -79,6 +79,7 @@ class RunningStats:
         """End the window, and keep what its passes wrote where that is finite."""
         if not applied:  # so nothing says that an infinity is there on purpose
             self.others.find_writes()
+            self.others.may_overflow = True
         self.close(_HEAL)
 
     def _restore(self, decision: Tensor) -> None:
