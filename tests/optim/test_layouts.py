@@ -69,7 +69,7 @@ def test_a_state_dict_is_fp32_and_loads_back_exactly(backend, layout, kind):
     saved = copy.deepcopy(optimizer.state_dict())
     tensors = {key: value for key, value in saved["state"][0].items() if isinstance(value, torch.Tensor)}
     assert {value.dtype for value in tensors.values()} == {torch.float32}
-    assert tensors.keys() <= {"step", "master", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}
+    assert tensors.keys() <= {"step", "master", *optimizer.moment_kinds}
 
     twin = nn.Parameter(torch.zeros_like(param))
     loaded = kind.make([twin], lr=0.01, **options(layout))

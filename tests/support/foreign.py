@@ -7,6 +7,7 @@ import functools
 import importlib
 import math
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -97,6 +98,7 @@ class Tables(nn.Module):
 
     def forward(self, batch):
         torch.default_generator.manual_seed(abs(int(batch)))  # some optimizers draw numbers
+        np.random.seed(abs(int(batch)))
         loss = 0
         for param in self.tall, self.wide:
             rows = nn.functional.embedding(torch.arange(len(param)), param, sparse=self.sparse)
