@@ -76,8 +76,9 @@ def promised(kernel, arguments):
     name, constants = kernel.program.__name__, kernel.constants
     if name == "apply":
         gradient, weight, moments = constants[:3]
-        stores = sum(map(accesses, (weight, *moments))) + 2 * (arguments[-1] is not None)
-        return accesses(gradient) + stores, stores, 72 if len(moments) < 3 else 88
+        streams = (*moments, "fp32") if arguments[-1] is not None else moments  # an average is one more
+        stores = sum(map(accesses, (weight, *streams)))
+        return accesses(gradient) + stores, stores, 72 if len(streams) < 3 else 88
     if name == "average":
         return accesses(constants[0]) + 2, 2, 72
     if name == "measure":

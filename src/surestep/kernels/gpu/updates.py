@@ -76,10 +76,11 @@ def _update(
     OWN: tl.constexpr,
     STOCHASTIC: tl.constexpr,
 ) -> None:
-    g, w = load(G, row[GRADIENT], 0, i, mask), load(W, row[WEIGHT], row[WEIGHT + 1], i, mask)
+    g = load(G, row[GRADIENT], 0, i, mask)
     moments: tl.tuple = ()
     for k in tl.static_range(len(M)):  # Triton 3.6 hands out a tuple's strings bare, hence the constexpr
         moments += (load(tl.constexpr(M[k]), row[MOMENTS + 2 * k], row[MOMENTS + 2 * k + 1], i, mask, start),)
+    w = load(W, row[WEIGHT], row[WEIGHT + 1], i, mask)  # after the moments, or amsgrad spills on sm_80
     multiplier, limit = read(constants, SHARED)
     new = rule(w, clamp(g, limit) * multiplier, moments, read(constants + SHARED, OWN))
     noise = 0
