@@ -21,6 +21,11 @@ def where(condition: bool | Tensor, chosen: Number, otherwise: Number) -> Any:
     return chosen if condition else otherwise
 
 
+def weighted(value: Number, weight: Number) -> Any:
+    """Their product. Weight 0 drops a value even if it is NaN."""
+    return where(weight == 0, 0.0, weight * value)
+
+
 def divide(numerator: Number, denominator: Number) -> Number:
     """Not finite where the denominator is 0. Python would raise."""
     return numerator / denominator if isinstance(denominator, Tensor) or denominator else math.nan

@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surestep.common.scalars import Number
 from surestep.common.transfer import Readback, send
 from surestep.errors import listing, log
 from surestep.parallel.ranks import Ranks
 from surestep.training.parameter_index import ParameterIndex
 
-Number = float | Tensor
 Sums = dict[str, tuple[Number, Number]]  # by name: the sum of weight × value, and the sum of the weights
 Means = Callable[[], dict[str, float]]
 

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surestep.common.scalars import Number, weighted
 from surestep.common.torch_private import running_node
 from surestep.common.transfer import send
 from surestep.parallel.ranks import Ranks
 from surestep.parallel.shards import is_sharded
-from surestep.training.metric_sums import Number, Sums, exchange_for
+from surestep.training.metric_sums import Sums, exchange_for
 from surestep.training.parameter_index import ParameterIndex
 
 RESERVED = "loss", "grad_norm", "lr"  # a sink gets these beside the metrics, in one flat dict
@@ -82,7 +83,7 @@ class Metrics:
                 stays = index.defers and value.device.type == index.home.type
                 value = send(value, index.home).double() if stays else float(value)
             total, weights = self._sums.get(name, (0.0, 0.0))
-            self._sums[name] = total + _weighted(value, weight), weights + weight
+            self._sums[name] = total + weighted(value, weight), weights + weight
 
     def outgoing(self, index: ParameterIndex) -> Tensor | None:
         """A vector for the window to sum over the ranks, with its own totals."""
@@ -104,10 +105,3 @@ class Metrics:
 
     def load(self, saved: Mapping[str, Sequence[float]]) -> None:
         self.pending, self._sums = {}, {name: (total, weights) for name, (total, weights) in saved.items()}
-
-
-def _weighted(value: Number, weight: Number) -> Number:
-    """Weight 0 drops a value even if it is NaN."""
-    if isinstance(weight, Tensor):
-        return (weight * value).masked_fill(weight == 0, 0)
-    return weight * value if weight else 0.0

@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 
 from surestep.common.dtypes import HALF
-from surestep.common.scalars import Number, divide, filled_like, is_finite, on_device, where
+from surestep.common.scalars import Number, divide, filled_like, is_finite, on_device, weighted, where
 from surestep.common.torch_private import version
 from surestep.errors import listing
 from surestep.kernels.batched import widened
@@ -332,7 +332,7 @@ class Window:
 
     def _tally(self, loss: Tensor, weight: float | Tensor) -> None:
         value = loss.item() if self._device is None else loss.detach().to(self._device).double().view(())
-        self.loss = self.loss + where(weight == 0, 0.0, weight * value)
+        self.loss = self.loss + weighted(value, weight)
         self.weight = self.weight + weight
         if self.overflow is not None:
             self.overflows = self.overflows + (self.overflow & (weight != 0))
