@@ -12,7 +12,7 @@ import torch
 import surestep
 from surestep.errors import log_once
 from surestep.kernels import choice
-from surestep.kernels.records import Clip
+from surestep.kernels.records import Clip, SpikeLimit
 from surestep.optim.adapters import adapt
 from surestep.optim.averaging import Average, Averaging
 from surestep.optim.sums import Sums
@@ -59,6 +59,8 @@ def launches():
         surestep.SGD([{"params": [param], "weight_decay": 0.1}, {"params": [other]}], momentum=0.9).step()
         for norm, (factor, veto) in product((1.0, 2.0, 3.0, torch.inf), ((1.0, 0), (number, number.long()))):
             kernels.decide([], factor, veto, Clip(1.0, norm))
+        for counted in 1.0, number:
+            kernels.decide([], number, 0, Clip(), SpikeLimit(1.0, 4.0, counted, counted))
         for dtype in *DTYPES, torch.float64, torch.int64:
             kernels.restore([torch.ones(3, dtype=dtype)], [torch.ones(3, dtype=dtype)], number.repeat(4))
     by_types = {(kernel, *(getattr(a, "dtype", type(a)) for a in given)): given for kernel, given in launched}

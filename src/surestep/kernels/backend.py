@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from surestep.kernels.records import Clip, Layout
+from surestep.kernels.records import NO_LIMIT, Clip, Layout, SpikeLimit
 from surestep.kernels.table import Integers, Table
 from surestep.kernels.tracing.formula import Groups
 
@@ -40,9 +40,17 @@ class Backend(Protocol):
         """Read a column of gradients, which are true gradients when multiplied by `factor`."""
 
     def decide(
-        self, sums: Sequence[Tensor], factor: float | Tensor, veto: int | Tensor, clip: Clip
+        self,
+        sums: Sequence[Tensor],
+        factor: float | Tensor,
+        veto: int | Tensor,
+        clip: Clip,
+        spike: SpikeLimit = NO_LIMIT,
     ) -> Tensor:
-        """Combine partial sums into a `Decision`. A `veto` other than 0 is a `Reason` to skip anyway."""
+        """Combine partial sums into a `Decision`. A `veto` other than 0 is a `Reason` to skip anyway.
+
+        An update that has no other reason is a spike if its norm, before any clipping, is above `spike`.
+        """
 
     def apply(
         self, table: Table, layout: Layout, groups: Groups, decision: Tensor, ema_rate: float = 0.0

@@ -63,6 +63,21 @@ class Clip(NamedTuple):
     value: float = math.inf
 
 
+class SpikeLimit(NamedTuple):
+    """The norm above which a finite gradient is a spike: `norm * weight * sqrt(max(1, full / counted))`.
+
+    The decision does that arithmetic, since the last two fields may be known only to a device.
+    """
+
+    norm: float = math.inf  # of the mean gradient of a full window
+    full: float = 1.0  # micro-batches in a full window, on all ranks
+    counted: float | Tensor = 1.0  # micro-batches of positive weight in this one
+    weight: float | Tensor = 1.0  # the true gradient over the mean gradient
+
+
+NO_LIMIT = SpikeLimit()
+
+
 class Reason(IntEnum):
     """Why an update is skipped."""
 
@@ -70,6 +85,7 @@ class Reason(IntEnum):
     GRADIENT = 1
     LOSS = 2
     EMPTY = 3
+    SPIKE = 4
 
 
 class Decision(NamedTuple):

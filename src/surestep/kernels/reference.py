@@ -35,6 +35,7 @@ from surestep.kernels.records import (
     GRADIENT,
     LAST_STEP,
     MASTERED,
+    NO_LIMIT,
     SEED,
     SEED_MASK,
     SEED_STRIDE,
@@ -45,6 +46,7 @@ from surestep.kernels.records import (
     Layout,
     Options,
     Reason,
+    SpikeLimit,
 )
 from surestep.kernels.reference_rules import run_rule
 from surestep.kernels.table import Table, doubles
@@ -126,7 +128,12 @@ class Reference:
         return Partials(powers(pieces, clip.norm_type, limit), owners)
 
     def decide(
-        self, sums: Sequence[Tensor], factor: float | Tensor, veto: int | Tensor, clip: Clip
+        self,
+        sums: Sequence[Tensor],
+        factor: float | Tensor,
+        veto: int | Tensor,
+        clip: Clip,
+        spike: SpikeLimit = NO_LIMIT,
     ) -> Tensor:
         factor = float(factor)
         combine = np.maximum if clip.norm_type == math.inf else np.add
@@ -138,6 +145,9 @@ class Reference:
         # Under a scale below 1, a finite gradient can overflow when it is unscaled.
         finite = math.isfinite(norm) and (multiplier <= 1 or clipped_norm * multiplier / factor <= FP32_MAX)
         reason = int(veto) or (Reason.NONE if finite else Reason.GRADIENT)
+        if not reason and spike.norm < math.inf:
+            shortness = max(1.0, spike.full / max(1.0, float(spike.counted)))
+            reason = Reason.SPIKE if norm > spike.norm * float(spike.weight) * shortness**0.5 else reason
         return torch.from_numpy(doubles(Decision(reason, multiplier, clip.value / factor, norm)))
 
     @torch.no_grad()

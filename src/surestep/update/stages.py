@@ -16,7 +16,7 @@ from surestep.common.transfer import fetch
 from surestep.errors import positive
 from surestep.kernels.backend import Backend, Partials
 from surestep.kernels.choice import REFERENCE, backend_for
-from surestep.kernels.records import Clip, Decision, Reason
+from surestep.kernels.records import NO_LIMIT, Clip, Decision, Reason, SpikeLimit
 from surestep.kernels.reference import FP32_MAX
 from surestep.kernels.table import Integers
 from surestep.optim.adapters import Adapter, GradientTables
@@ -46,8 +46,12 @@ class Measurement(NamedTuple):
     def culprits(self, decision: Decision) -> list[int]:
         """For a decision that was read: the parameters whose gradient is not finite, held or unscaled.
 
-        They are counted through all the optimizers.
+        After a spike they are the three with the largest norms, the largest first. They are counted
+        through all the optimizers.
         """
+        if decision.reason == Reason.SPIKE:
+            shares = self.relative_norms()
+            return [at for at in np.argsort(-shares, kind="stable")[:3].tolist() if shares[at]]
         if decision.reason not in (Reason.GRADIENT, Reason.LOSS):
             return []
         root = 1 if self.clip.norm_type == math.inf else 1 / self.clip.norm_type
@@ -102,10 +106,12 @@ def _across_shards(own: Measurement, params: list[Tensor]) -> Measurement:
     return own._replace(present=[[True] * len(params)], tables=[(0, rows.tolist(), Partials(sums, rows))])
 
 
-def decide(measurement: Measurement, veto: int | Tensor = Reason.NONE) -> Tensor:
+def decide(
+    measurement: Measurement, veto: int | Tensor = Reason.NONE, spike: SpikeLimit = NO_LIMIT
+) -> Tensor:
     """Apply or skip, and the one multiplier that unscales, averages and clips: a `Decision`, as a tensor."""
     sums = [partials.sums for _, _, partials in measurement.tables]
-    return measurement.decider.decide(sums, measurement.factor, veto, measurement.clip)
+    return measurement.decider.decide(sums, measurement.factor, veto, measurement.clip, spike)
 
 
 class Verdict(NamedTuple):
@@ -122,6 +128,7 @@ def judge(
     factor: float | Tensor,
     clip: Clip,
     veto: int | Tensor = Reason.NONE,
+    spike: SpikeLimit = NO_LIMIT,
 ) -> Verdict:
     """Measure and decide, on the gradients in `held` or else in `.grad`."""
     for adapter in adapters:
@@ -133,7 +140,7 @@ def judge(
     measurement = measure(gradients, factor, clip)
     if isinstance(veto, Tensor) and not any(each.columns for each in gradients):
         measurement = measurement._replace(decider=backend_for(veto.device))  # no reason to wait for it
-    return Verdict(gradients, measurement, decide(measurement, veto))
+    return Verdict(gradients, measurement, decide(measurement, veto, spike))
 
 
 def apply(gradients: Sequence[GradientTables], decision: Tensor, deferred: bool) -> None:

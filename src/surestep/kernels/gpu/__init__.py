@@ -21,7 +21,7 @@ from surestep.kernels.gpu import common, norms, updates, wholes
 from surestep.kernels.gpu.codegen import code_for, terms_for
 from surestep.kernels.gpu.launcher import INTERPRETED, Kernel, stream_of
 from surestep.kernels.memory import PLAIN_TYPES
-from surestep.kernels.records import GRADIENT, PLAIN, Clip, Decision, Layout
+from surestep.kernels.records import GRADIENT, NO_LIMIT, PLAIN, Clip, Decision, Layout, SpikeLimit
 from surestep.kernels.table import CHUNK, Integers, Shape, Table, addresses, doubles, size_of
 from surestep.kernels.tracing.formula import Formula, Groups
 
@@ -169,7 +169,12 @@ class GPU:
         return Partials(sums, shape.chunks[:, 0])
 
     def decide(
-        self, sums: Sequence[Tensor], factor: float | Tensor, veto: int | Tensor, clip: Clip
+        self,
+        sums: Sequence[Tensor],
+        factor: float | Tensor,
+        veto: int | Tensor,
+        clip: Clip,
+        spike: SpikeLimit = NO_LIMIT,
     ) -> Tensor:
         places = (t.device for t in (factor, *sums) if isinstance(t, Tensor) and t.device.type == self._kind)
         device = next(places, None) or torch.empty(0, device=self._kind).device
@@ -177,8 +182,9 @@ class GPU:
         joined = parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
         decision = torch.empty(len(Decision._fields), dtype=torch.float64, device=device)
         numbers = _number(factor, device), _number(veto, device), *map(float, clip)
+        limit = [_number(each, device) for each in spike] if spike.norm < math.inf else [None] * len(spike)
         kernel = _deciding(_NORMS.get(clip.norm_type, "other"))
-        kernel.launch(device, 1, joined, joined.shape[0], decision, *numbers)
+        kernel.launch(device, 1, joined, joined.shape[0], decision, *numbers, *limit)
         return decision
 
     def apply(

@@ -9,6 +9,7 @@ from surestep.kernels.gpu.formats import load
 
 _FP32_MAX = tl.constexpr(reference.FP32_MAX)
 _NOT_FINITE = tl.constexpr(float(records.Reason.GRADIENT))
+_SPIKE = tl.constexpr(float(records.Reason.SPIKE))
 _TILE = tl.constexpr(4096)  # partial sums that `decide` takes in at a time
 
 
@@ -110,9 +111,13 @@ def decide(
     clip_norm: tl.tensor,
     norm_type: tl.tensor,
     clip_value: tl.tensor,
+    spike_norm: tl.tensor,
+    full: tl.tensor,
+    counted: tl.tensor,
+    weight: tl.tensor,
     NORM: tl.constexpr,
 ) -> None:
-    """One program, so that the order of summation is fixed."""
+    """One program, so that the order of summation is fixed. The last four are a `SpikeLimit`, or None."""
     whole, clipped, done = tl.zeros((_TILE,), tl.float64), tl.zeros((_TILE,), tl.float64), 0
     while done < count:  # Triton 3.6's interpreter cannot range() to a bound that is known only at run time
         i = done + tl.arange(0, _TILE)
@@ -127,7 +132,12 @@ def decide(
     fits = (multiplier <= 1) | (clipped_norm * multiplier / unscale <= _FP32_MAX)
     # A scale that only the device knows cannot be refused, so a bad one is a skip.
     sound = (norm < float("inf")) & fits & (unscale > 0)
-    tl.store(decision, tl.where(sound | (reason != 0), reason, _NOT_FINITE))
+    reason = tl.where(sound | (reason != 0), reason, _NOT_FINITE)
+    if spike_norm is not None:
+        shortness = tl.maximum(1.0, number(full) / tl.maximum(1.0, number(counted)))
+        above = norm > number(spike_norm) * number(weight) * tl.sqrt(shortness)
+        reason = tl.where(above & (reason == 0), _SPIKE, reason)
+    tl.store(decision, reason)
     tl.store(decision + 1, multiplier)
     tl.store(decision + 2, number(clip_value) / unscale)
     tl.store(decision + 3, norm)
