@@ -129,8 +129,8 @@ class EmbeddedStepper:
 
     @property
     def ranks(self) -> int:
-        """How many ranks share each update."""
-        return self._core.engine.ranks.size
+        """How many ranks bring batches of their own to each update."""
+        return self._core.engine.replicas.size
 
     @property
     def scaler(self) -> Scaler:
@@ -178,7 +178,7 @@ class EmbeddedStepper:
         """
         window = self._core.window
         given_up = not window.micro_batches or window.was_zeroed()
-        if last and self.ranks > 1:
+        if last and self._core.engine.ranks.size > 1:
             given_up = bool(self._core.engine.ranks.total(torch.tensor(int(given_up), device="cpu")))
         if given_up and window.micro_batches:
             window.clear()

@@ -16,14 +16,32 @@ from surestep.training.window import Window
 
 
 class Engine:
-    """A group of one, which may still be wrapped in DDP. `shared.py` has what several ranks need besides."""
+    """A group of one, which may still be wrapped in DDP. `shared.py` has what several ranks need besides.
+
+    Attributes:
+        ranks: All that train the model. They share one norm and one decision, and save together.
+        replicas: Those of them that this rank averages its gradients with. Each has batches of its own, so
+            `replicas.size` is how many micro-batches run at once.
+        partners: The numbers in `ranks` of those that see this rank's batches, as under tensor parallelism.
+            It is one of them. A count that is summed over `ranks` comes only from the one that `leads`.
+    """
 
     name = "none"
     shards = False  # whether each rank holds only a part of each parameter
     uses_fp16 = False  # whatever the dtypes of the parameters are
 
     def __init__(self, wrappers: Sequence[nn.parallel.DistributedDataParallel] = ()) -> None:
-        self.ranks, self.wrappers = Ranks(), wrappers
+        self.ranks = self.replicas = Ranks()
+        self.wrappers = wrappers
+
+    @property
+    def partners(self) -> list[int]:
+        return [self.ranks.rank]
+
+    @property
+    def leads(self) -> bool:
+        """Whether this rank is the first of its partners."""
+        return self.ranks.rank == self.partners[0]
 
     def window(self) -> Window:
         return Window()

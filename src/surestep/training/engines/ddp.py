@@ -135,7 +135,7 @@ class Replicated(Shared):
             raise ValueError(
                 "model: its DistributedDataParallel wrappers span different ranks; use one group"
             )
-        self.ranks = Ranks(wrappers[0].process_group, wrappers[0].device)
+        self.ranks = self.replicas = Ranks(wrappers[0].process_group, wrappers[0].device)
         self._replicas = list(map(_Replica, wrappers))
         self._managed = {id(param) for replica in self._replicas for param in replica.params}
 

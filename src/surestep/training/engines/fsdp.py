@@ -44,7 +44,8 @@ class Sharded(Shared):
             )
         if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
             raise ValueError("model: a stepper needs a hybrid mesh to span all ranks; use a 1-D mesh, or all")
-        self.ranks = Ranks(mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD, mesh.device_type)
+        group = mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
+        self.ranks = self.replicas = Ranks(group, mesh.device_type)
 
     def admit(self, index: ParameterIndex) -> None:
         if names := [

@@ -38,9 +38,9 @@ class Shared(Engine):
 
     def align(self, index: ParameterIndex, adapters: Sequence[Adapter]) -> None:
         for param in self.unmanaged(index.optimized):
-            self.ranks.copy_from(0, param)
+            self.replicas.copy_from(0, param)
         for adapter in adapters:
-            adapter.align_masters(self.ranks)
+            adapter.align_masters(self.replicas)
             adapter.replicas = self.ranks
 
     def unmanaged(self, params: Sequence[Tensor]) -> list[Tensor]:
@@ -142,16 +142,18 @@ class SharedWindow(Window):
 
     def average(self) -> None:
         self._set_aside()
-        average(self._ranks, self._engine.unaveraged(self._index.optimized), self.sums)
+        average(self._engine.replicas, self._engine.unaveraged(self._index.optimized), self.sums)
 
     def close(self, scale: Number, mean: bool, extra: Tensor | None = None) -> Totals:
         assert self._agreed is not None
         scale = on_device(scale, self._index.home)
-        divisor, size = self._agreed.to(scale.device), self._ranks.size
+        divisor, size = self._agreed.to(scale.device), self._engine.replicas.size
         self.average()
         tallies = torch.stack(
             [self.loss, self.weight, self.overflows, self.weight * self.span, self._weighty]
         )
+        if not self._engine.leads:  # a batch counts once, but a fault on any rank that saw it counts
+            tallies = torch.stack([self.loss * 0, self.weight * 0, self.overflows, *tallies[3:] * 0])
         parts = [tallies, self._drift.marks(self._index, scale), tallies[:0] if extra is None else extra]
         tallies, marks, extra = self._ranks.total(torch.cat(parts)).split(list(map(len, parts)))
         self._drift.compare(marks, self._index.defers)
