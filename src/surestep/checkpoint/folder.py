@@ -53,7 +53,7 @@ def write(path: Path, ranks: Ranks, tensors: dict[str, Tensor]) -> None:
         for old in path.glob(_SAVES) if ranks.rank == 0 else ():
             if not (old / _SUMS).exists():  # of a killed save, and the disk may be full of them
                 shutil.rmtree(old, ignore_errors=True)
-    with _unwrapped():
+    with _unwrapped(), ranks.on_device():
         dcp.save(tensors, checkpoint_id=draft, process_group=ranks.group, no_dist=ranks.size == 1)
     with ranks.together():
         own = {f"{draft.name}/{file.name}": _checksum(file) for file in draft.glob(f"__{ranks.rank}_*")}

@@ -6,7 +6,8 @@ The `torch._foreach_*` operations are not listed: they are documented, despite t
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
 from types import MethodType
 from typing import Any, TypeVar, cast
@@ -266,7 +267,7 @@ class ShardGroup:
 
     def __init__(self, group: Any) -> None:
         self._group = group
-        self.mesh = group.mesh_info.mesh
+        self.mesh, self.device = group.mesh_info.mesh, group.device
         self.dtypes = {group.mp_policy.param_dtype, group.mp_policy.reduce_dtype}
 
     def sharded(self) -> list[Tensor]:
@@ -289,6 +290,29 @@ class ShardGroup:
         group = self._group
         plain = group.gradient_divide_factor in (None, self.mesh.size())
         return bool(group.reduce_grads and group.all_reduce_grads and plain)
+
+    def scatters(self) -> bool:
+        """Whether its gradients go through a reduce-scatter. With one shard, FSDP2 only copies them."""
+        return bool(getattr(self._group.mesh_info, "shard_mesh_size", 1) > 1)
+
+    @contextmanager
+    def before_scatter(self, edit: Callable[[Tensor], object]) -> Iterator[None]:
+        """A block in which `edit` gets this rank's gradients, as one flat tensor, before they are reduced."""
+        own = self._group._reduce_scatter_comm
+        self._group._reduce_scatter_comm = _EditedScatter(own, edit)
+        try:
+            yield
+        finally:
+            self._group._reduce_scatter_comm = own
+
+
+class _EditedScatter:
+    def __init__(self, scatter: Any, edit: Callable[[Tensor], object]) -> None:
+        self._scatter, self._edit, self.allocate = scatter, edit, scatter.allocate
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
+        self._edit(input_tensor)
+        return self._scatter(output_tensor=output_tensor, input_tensor=input_tensor, **options)
 
 
 def shard_groups(module: Any) -> list[ShardGroup]:

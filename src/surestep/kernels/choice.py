@@ -71,7 +71,7 @@ def same_order(a: Tensor, b: Tensor) -> bool:
     return a.stride() == b.stride() or _steps(a) == _steps(b) or a.numel() == 0
 
 
-def _dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one run of memory, in any order of dimensions."""
     if tensor.is_contiguous():
         return True
@@ -95,7 +95,7 @@ def _obstacle(tensor: Tensor, first: Tensor, kernels: Backend) -> str | None:
         return f"{tensor.dtype} tensors"
     if tensor.shape != first.shape or tensor.device != first.device:
         return "tensors that differ from their gradient in shape or device"
-    if not (_dense(tensor) and same_order(tensor, first)) or tensor.is_neg():
+    if not (is_dense(tensor) and same_order(tensor, first)) or tensor.is_neg():
         return "tensors with gaps, or whose strides differ from their gradient's"
     return kernels.refuses(tensor.dtype)
 

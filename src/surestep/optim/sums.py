@@ -47,9 +47,11 @@ class Sums:
             else self._buffer(param).copy_(total)
         )
 
-    def adopt(self, param: Tensor, total: Tensor) -> None:
-        """Take `total` itself as the parameter's sum, and as the memory of its later ones."""
+    def adopt(self, param: Tensor, total: Tensor) -> list[Tensor | None]:
+        """Take `total` itself as the parameter's sum and the memory of later ones. Returns the old ones."""
+        replaced = [self.held.get(id(param)), self._buffers.get(id(param))]
         self.held[id(param)] = self._buffers[id(param)] = total
+        return replaced
 
     def clear(self) -> None:
         self.held.clear()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 import torch
@@ -16,18 +16,32 @@ Value = TypeVar("Value")
 
 
 class Ranks:
-    """A process group, and the device on which it takes its tensors. Every method is a collective."""
+    """A process group, and the device on which it takes its tensors. All but `on_device` are collectives."""
 
     def __init__(self, group: dist.ProcessGroup | None = None, device: torch.device | str = "cpu") -> None:
         self.group, self.device = group, torch.device(device)
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
 
+    def on_device(self) -> AbstractContextManager[None]:
+        """Makes this rank's device the current one, which is where torch puts the bytes of pickled objects.
+
+        DDP does not need `torch.cuda.set_device`. Without it, every rank would use the first card.
+        """
+        accelerator = torch.accelerator.current_accelerator()
+        served = accelerator is not None and accelerator.type == self.device.type
+        return torch.accelerator.device_index(self.device.index if served else None)
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        """On a kind of device that the group takes. Ours may have no index, and mean the current one."""
+        if tensor.device.type == self.device.type:
+            return tensor
+        return tensor.cpu() if self.device.type == "cpu" else send(tensor, self.device)
+
     def total(self, tensor: Tensor, largest: bool = False) -> Tensor:
         """The sum over the ranks, or the maximum: the same bits on each. `tensor` may be written."""
         if self.size == 1:
             return tensor
-        here = tensor.device.type == self.device.type
-        total = tensor if here else tensor.cpu() if self.device.type == "cpu" else send(tensor, self.device)
+        total = self._placed(tensor)
         dist.all_reduce(total, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, self.group)
         return total.to(tensor.device)
 
@@ -35,13 +49,13 @@ class Ranks:
     def copy_from(self, source: int, tensor: Tensor) -> None:
         """Overwrite `tensor` with that of the rank `source`."""
         if self.size > 1:
-            shared = tensor.detach().to(self.device).contiguous()
+            shared = self._placed(tensor.detach()).contiguous()
             dist.broadcast(shared, group=self.group, group_src=source)
             tensor.copy_(shared)
 
     def exchange(self, outgoing: Tensor, sent: list[int], due: list[int]) -> Tensor:
         """Send each rank `sent[rank]` elements of a vector, and return the `due[rank]` that each sends."""
-        outgoing, device = outgoing.to(self.device), outgoing.device
+        outgoing, device = self._placed(outgoing), outgoing.device
         incoming = outgoing.new_empty(sum(due))
         dist.all_to_all_single(incoming, outgoing, due, sent, self.group)
         return incoming.to(device)
@@ -50,14 +64,16 @@ class Ranks:
         """What the rank `source` gives. It is pickled, and the host waits for it."""
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, group=self.group, group_src=source)
+            with self.on_device():
+                dist.broadcast_object_list(box, group=self.group, group_src=source)
         return box[0]
 
     def values(self, value: Value) -> list[Value]:
         """What each rank gives. They are pickled, and the host waits for them."""
         found = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(found, value, self.group)
+            with self.on_device():
+                dist.all_gather_object(found, value, self.group)
         return found
 
     @contextmanager

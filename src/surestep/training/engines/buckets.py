@@ -12,6 +12,7 @@ from torch.futures import Future
 
 from surestep.common.dtypes import HALF
 from surestep.optim.sums import Sums
+from surestep.training.engines.masking import zero_if
 
 
 class _Wide(NamedTuple):
@@ -20,6 +21,27 @@ class _Wide(NamedTuple):
     members: list[int]
     flat: Tensor
     views: list[Tensor]
+
+
+class Mask(NamedTuple):
+    """For a pass whose own gradients reach the buckets alone, so that they can be left out."""
+
+    dropped: Tensor
+    earlier: dict[int, Tensor]  # what `.grad` held before the pass, by the `id` of the parameter
+    reduced: set[int]  # the parameters whose bucket has been masked, and has had `earlier` added
+
+
+def _mask(bucket: dist.GradBucket, mask: Mask) -> None:
+    params, flat = bucket.parameters(), bucket.buffer()
+    zero_if(mask.dropped, flat)
+    mask.reduced.update(map(id, params))
+    views, earlier = [], []
+    for param, slot in zip(params, bucket.gradients(), strict=True) if mask.earlier else ():
+        if (total := mask.earlier.get(id(param))) is not None:
+            views.append(flat.as_strided(param.shape, param.stride(), slot.storage_offset()))
+            earlier.append(total)
+    if views:
+        torch._foreach_add_(views, earlier)
 
 
 def _twin(bucket: dist.GradBucket) -> _Wide:
@@ -42,9 +64,15 @@ class Buckets:
         self._futures: list[Future[Tensor]] = []
         self._widened: list[tuple[Tensor, bool]] = []  # and whether it had a sum before
         self._missed = False
+        # The hook runs on the stream that DDP was built on, which may not be the one that allocated a sum.
+        # If it freed one, the memory could be reused before its own stream had read it.
+        self._replaced: list[object] = []
+        self.mask: Mask | None = None
 
     def __call__(self, _: None, bucket: dist.GradBucket) -> Future[Tensor]:
         buffer = payload = bucket.buffer()
+        if self.mask is not None and not buffer.is_sparse:
+            _mask(bucket, self.mask)
         if self._sums is not None and buffer.dtype in HALF:
             if buffer.is_sparse:
                 self._missed |= id(bucket.parameters()[0]) in self._sums.held
@@ -61,8 +89,14 @@ class Buckets:
             self._futures.append(future)
         return future
 
+    @property
+    def launched(self) -> bool:
+        """Whether the pass has sent a bucket."""
+        return bool(self._futures)
+
     def begin(self, sums: Sums) -> None:
         self._sums, self._futures, self._widened, self._missed = sums, [], [], False
+        self._replaced = []
 
     def end(self, whole: bool) -> bool:
         """Whether the pass has averaged the window. If it was not `whole`, DDP has not waited for us."""
@@ -76,6 +110,7 @@ class Buckets:
             if param.grad is None and not had_sum and (whole or not sums.held[id(param)].any()):
                 del sums.held[id(param)]
             param.grad = None
+        self._replaced = []
         return whole and bool(futures) and not self._missed
 
     def abandon(self) -> None:
@@ -85,6 +120,7 @@ class Buckets:
         params, twins = bucket.parameters(), self._twins.setdefault(sums, {})
         twin = twins.get(bucket.index())
         if twin is None or twin.members != list(map(id, params)):  # DDP has rebuilt its buckets
+            self._replaced.append(twin)
             twin = twins[bucket.index()] = _twin(bucket)
         earlier = [sums.held.get(id(param)) for param in params]
         if all(total is None for total in earlier):
@@ -95,6 +131,6 @@ class Buckets:
                     view.copy_(view.new_zeros(()) if total is None else total)
             twin.flat.add_(bucket.buffer())
         for param, view, total in zip(params, twin.views, earlier, strict=True):
-            sums.adopt(param, view)
+            self._replaced.append(sums.adopt(param, view))
             self._widened.append((param, total is not None))
         return twin.flat

@@ -15,9 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 from surestep.common import torch_private
 from surestep.common.dtypes import HALF
 from surestep.errors import listing, log_once
+from surestep.kernels.choice import is_dense
 from surestep.optim.sums import Sums
 from surestep.parallel.ranks import Ranks
-from surestep.training.engines.buckets import Buckets
+from surestep.training.engines.buckets import Buckets, Mask
+from surestep.training.engines.masking import masking_each
 from surestep.training.engines.shared import Shared
 from surestep.training.parameter_index import ParameterIndex
 
@@ -52,15 +54,22 @@ class _Replica:
         self.params = torch_private.reducer_parameters(wrapper)
         self.halves = [param for param in self.params if param.dtype in HALF]
         self.unsynced = False
+        self._whole = True  # the last pass gave DDP all the gradients that it waited for
+        self._all_local = True  # no pass of the window has been synced, even in part
+        tables = (each for each in wrapper.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag)))
+        sparse = {id(table.weight) for table in tables if table.sparse}
+        self._maskable = [
+            p for p in self.params if id(p) not in sparse and p.is_floating_point() and is_dense(p)
+        ]
 
     def forget(self) -> None:
         if self.unsynced and self.wrapper.find_unused_parameters and not self.wrapper.static_graph:
             torch_private.reset_reducer(self.wrapper)  # or it would expect this window's gradients next time
-        self.unsynced = False
+        self.unsynced, self._all_local = False, True
 
     def resume(self, unsynced: bool, sums: Sums) -> None:
         """Go on with a loaded window. DDP learns what that has used from a backward pass of zeros."""
-        self.unsynced = unsynced
+        self.unsynced, self._all_local = unsynced, False
         if unsynced and self.wrapper.find_unused_parameters and not self.wrapper.static_graph:
             torch_private.reset_reducer(self.wrapper)
             for param in self.params:
@@ -69,14 +78,52 @@ class _Replica:
                     torch.autograd.backward(param, torch.zeros_like(param))
                     param.grad = kept
 
-    @contextmanager
-    def backward(self, sums: Sums) -> Iterator[None]:
+    def _buckets(self) -> Buckets | None:
         if self.wrapper not in _hooks:  # as late as can be, since the user's own would be refused afterwards
             ours = None if torch_private.has_comm_hook(self.wrapper) else Buckets(self.wrapper.process_group)
             if ours is not None:
                 torch_private.hook_reducer(self.wrapper, ours)
             _hooks[self.wrapper] = ours
-        buckets = _hooks[self.wrapper]
+        return _hooks[self.wrapper]
+
+    @contextmanager
+    def masking(self, sums: Sums, dropped: Tensor) -> Iterator[list[Tensor]]:
+        """Masks a pass with a launch or two for each bucket. Yields the parameters that this covers.
+
+        The pass starts from an empty `.grad`. What was there is added back in the hook, or afterwards.
+        """
+        params, totals = self._maskable, Sums()
+        taken = [param for param in params if param.grad is not None]
+        # After a sync, DDP has forgotten which parameters were used, and `.grad` may be a view of its bucket.
+        if (buckets := self._buckets()) is None or (taken and not (self._all_local and self.unsynced)):
+            yield []
+            return
+        for param in taken:
+            assert param.grad is not None
+            totals.adopt(param, param.grad)
+            param.grad = None
+        if taken and self.wrapper.find_unused_parameters and self.wrapper.require_forward_param_sync:
+            zeros = list(map(torch.empty_like, taken))  # DDP insists on a gradient for whatever was used
+            torch._foreach_zero_(zeros)
+            for param, zero in zip(taken, zeros, strict=True):
+                param.grad = zero
+        mask = buckets.mask = Mask(dropped, totals.held, set())
+        try:
+            yield params
+        finally:
+            buckets.mask = None
+        arrived = mask.reduced if self._whole or self.wrapper.gradient_as_bucket_view else ()
+        local = [param for param in params if id(param) not in arrived]
+        kept = (~dropped).double()
+        with torch.no_grad():
+            sums.add([param for param in local if param.dtype in HALF], kept)
+            totals.add([param for param in local if param.dtype not in HALF], kept)
+        for param in local:
+            param.grad = totals.held.get(id(param))
+
+    @contextmanager
+    def backward(self, sums: Sums) -> Iterator[None]:
+        buckets = self._buckets()
         with self._users_hook(sums) if buckets is None else self._our_hook(buckets, sums):
             yield
 
@@ -93,7 +140,8 @@ class _Replica:
         except BaseException:
             buckets.abandon()
             raise
-        whole = torch_private.synced_in_full(self.wrapper)
+        whole = self._whole = torch_private.synced_in_full(self.wrapper)
+        self._all_local &= whole and not buckets.launched
         self.unsynced = not buckets.end(whole)
         if not whole:
             self._mend(safe=not self.wrapper.find_unused_parameters)
@@ -161,6 +209,15 @@ class Replicated(Shared):
             for replica in self._replicas:
                 stack.enter_context(replica.backward(sums))
             yield
+
+    @contextmanager
+    def masking(self, params: Sequence[Tensor], sums: Sums, dropped: Tensor) -> Iterator[None]:
+        with ExitStack() as stack:
+            covered = {
+                id(p) for each in self._replicas for p in stack.enter_context(each.masking(sums, dropped))
+            }
+            with masking_each((param for param in params if id(param) not in covered), dropped):
+                yield
 
     def unmanaged(self, params: Sequence[Tensor]) -> list[Tensor]:
         return [param for param in params if id(param) not in self._managed and param.requires_grad]

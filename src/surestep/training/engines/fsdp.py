@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from surestep.errors import listing
 from surestep.optim.sums import Sums
 from surestep.parallel.ranks import Ranks
 from surestep.parallel.shards import is_sharded
+from surestep.training.engines.masking import masking_each, zero_if
 from surestep.training.engines.shared import Shared
 from surestep.training.parameter_index import ParameterIndex
 
@@ -45,7 +47,7 @@ class Sharded(Shared):
         if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
             raise ValueError("model: a stepper needs a hybrid mesh to span all ranks; use a 1-D mesh, or all")
         group = mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
-        self.ranks = self.replicas = Ranks(group, mesh.device_type)
+        self.ranks = self.replicas = Ranks(group, self._groups[0].device)
 
     def admit(self, index: ParameterIndex) -> None:
         if names := [
@@ -85,8 +87,17 @@ class Sharded(Shared):
     def unmanaged(self, params: Sequence[Tensor]) -> list[Tensor]:
         return [param for param in params if param.requires_grad and not is_sharded(param)]
 
-    def leaves(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        return [*self.unmanaged(params), *(leaf for group in self._groups for leaf in group.unsharded())]
+    @contextmanager
+    def masking(self, params: Sequence[Tensor], sums: Sums, dropped: Tensor) -> Iterator[None]:
+        leaves = self.unmanaged(params)
+        with ExitStack() as stack:
+            for group in self._groups:
+                if group.scatters():
+                    stack.enter_context(group.before_scatter(partial(zero_if, dropped)))
+                else:
+                    leaves += group.unsharded()
+            with masking_each(leaves, dropped):
+                yield
 
     def in_graph(self, inputs: Any) -> Any:
         """Autograd never sees a sharded parameter, and would pass over it without a word."""

@@ -12,9 +12,8 @@ ranks agree on it again for each micro-batch.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ from surestep.optim.adapters import Adapter
 from surestep.optim.gradients import grad_of, unalias_gradients
 from surestep.optim.sums import Sums
 from surestep.training.engines.base import Engine
+from surestep.training.engines.masking import masking_each
 from surestep.training.engines.replicas import DriftCheck, average
 from surestep.training.parameter_index import ParameterIndex
 from surestep.training.window import Totals, Window, multiply
@@ -47,9 +47,9 @@ class Shared(Engine):
         """The trainable ones that torch's engine does not know of."""
         raise NotImplementedError
 
-    def leaves(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The tensors at which this rank's own gradients arrive."""
-        return params
+    def masking(self, params: Sequence[Tensor], sums: Sums, dropped: Tensor) -> AbstractContextManager[None]:
+        """The context, around `backward`, in which this rank adds zeros if `dropped` is true."""
+        return masking_each(params, dropped)
 
     def backward(self, sums: Sums) -> AbstractContextManager[None]:
         """The context for a backward pass. The half gradients of earlier ones are in `sums`."""
@@ -67,14 +67,6 @@ class Shared(Engine):
 
     def load(self, saved: dict[str, Any], sums: Sums) -> None:
         """Go on from the `state` of an engine of this kind."""
-
-
-def _masked(weight: float | Tensor, gradient: Tensor | None) -> Tensor | None:
-    if gradient is None or (gradient.is_sparse and weight):
-        return gradient
-    if gradient.is_sparse or not isinstance(weight, Tensor):
-        return torch.zeros_like(gradient)
-    return torch.where(weight.to(gradient.device) == 0, 0, gradient)
 
 
 class SharedWindow(Window):
@@ -190,12 +182,7 @@ class SharedWindow(Window):
         if saved["engine"] == self._engine.name:
             self._engine.load(saved["wrappers"], self.sums)
 
-    @contextmanager
-    def _masking(self, weight: float | Tensor) -> Iterator[None]:
-        """A micro-batch of weight 0 still has to take part, and 0 times NaN would reach every rank."""
-        with ExitStack() as hooks:
-            if isinstance(weight, Tensor) or weight == 0:
-                for leaf in self._engine.leaves(self.params):
-                    if leaf.requires_grad:
-                        hooks.enter_context(leaf.register_hook(partial(_masked, weight)))
-            yield
+    def _masking(self, weight: float | Tensor) -> AbstractContextManager[None]:
+        if not isinstance(weight, Tensor) and weight:
+            return nullcontext()
+        return self._engine.masking(self.params, self.sums, on_device(weight, self._index.home) == 0)
