@@ -352,3 +352,42 @@ def stored_files(index: Any, into: str) -> set[str]:
     for key, entry in index.storage_data.items():
         index.storage_data[key] = dataclasses.replace(entry, relative_path=f"{into}/{entry.relative_path}")
     return {entry.relative_path for entry in index.storage_data.values()}
+
+
+# The module and the name of the class from which every pipeline stage derives.
+PIPELINE_STAGE = "torch.distributed.pipelining.stage", "_PipelineStageBase"
+
+
+def is_flattened(param: Tensor) -> bool:
+    """Whether it is one of FSDP1's flat parameters, or a view of one."""
+    return bool(getattr(param, "_fsdp_flattened", False))
+
+
+class FlatShards:
+    """The parameters that one `FullyShardedDataParallel` wrapper has flattened together."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper, self._handle = wrapper, vars(wrapper).get("_handle")
+
+    @property
+    def device(self) -> torch.device:
+        """Where its groups take their tensors, also if the parameters are offloaded."""
+        return cast(torch.device, self._wrapper.compute_device)
+
+    def parameters(self) -> list[Tensor]:
+        """The flat one, and under `use_orig_params` its views."""
+        if self._handle is None:
+            return []
+        flat = self._handle.flat_param
+        return [flat, *(flat._params or ()), *(flat._shared_params or ())]
+
+    def groups(self) -> list[Any]:
+        """The group that shards them; and with hybrid sharding, the one that holds copies of the shards."""
+        copies = vars(self._wrapper).get("_inter_node_pg")
+        return [self._handle.process_group, *([] if copies is None else [copies])]
+
+    def is_cut(self) -> bool:
+        return bool(self._handle.uses_sharded_strategy)
+
+    def holds_dtensors(self) -> bool:
+        return any(each is not None for each in self._handle.flat_param._param_extensions)

@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from surestep.common.names import owners
-from surestep.errors import listing
+from surestep.common.torch_private import is_flattened
+from surestep.errors import listing, log
 
 Role = Literal["bias", "norm", "embedding", "weight"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -67,6 +68,11 @@ def members_of(model: nn.Module) -> list[Member]:
         )
     if not members:
         raise ValueError(f"model is a {type(model).__name__} without parameters: there is nothing to group")
+    if {parameter.ndim for parameter in members if is_flattened(parameter)} == {1}:
+        log.warning(
+            "FullyShardedDataParallel has flattened the parameters, so the role of each but a bias is taken "
+            "to be 'norm'; build the groups before wrapping the model, with use_orig_params=True"
+        )
     return list(members.values())
 
 

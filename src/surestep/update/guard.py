@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
@@ -22,6 +22,10 @@ from surestep.optim.adapters import Adapter, adapt_all
 from surestep.optim.base import refuse_shared
 from surestep.report import Outcome, cause, settle
 from surestep.update import stages
+from surestep.update.peers import peers_of
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 # The last outcome of each optimizer whose device may still be working on it.
 _unread: WeakKeyDictionary[Optimizer, Outcome] = WeakKeyDictionary()
@@ -48,11 +52,15 @@ def guarded_step(
     norm_type: float = 2.0,
     clip_value: float | None = None,
     loss_scale: float | Tensor = 1.0,
+    pipeline: ProcessGroup | None = None,
 ) -> Outcome:
     """Unscale, check and clip the gradients now in `.grad`, then update; or skip, if one is not finite.
 
     Several optimizers, ours or foreign, share one norm and one decision. Clipping is torch's: by value
     first, then by norm. `.grad` is not cleared, and its values afterwards are unspecified.
+
+    The ranks that hold shards of the parameters share them too, and so do those of `pipeline`, which hold
+    different parameters. All of them make this call together.
     """
     adapters, clip = adapt_all(optimizer), stages.clipping(clip_norm, norm_type, clip_value)
     first = adapters[0].optimizer
@@ -62,9 +70,11 @@ def guarded_step(
     if _unread and first in _unread:
         settle(_unread.pop(first))
 
-    factor = _unscaling(loss_scale)
+    factor, peers = _unscaling(loss_scale), peers_of(adapters, pipeline)
     scalers = _unscaled_by_trainers(adapters, factor)
     gradients, measurement, decision = stages.judge(adapters, {}, factor, clip)
+    if peers is not None:
+        decision = peers.decide(measurement)
     uninterrupted(stages.apply, gradients, decision, measurement.decider.defers)
     for scaler in scalers:
         scaler.update()

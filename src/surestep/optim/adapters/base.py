@@ -99,6 +99,10 @@ class Adapter:
         """An option that the optimizer which makes the update keeps on itself, and not in its groups."""
         return getattr(self.optimizer, name, default)
 
+    def needs_whole_tensors(self) -> bool:
+        """Whether one element's update is known to depend on the other elements of its tensor."""
+        return False
+
     # Updating
 
     def gather(self, held: Held) -> GradientTables:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep.common.torch_private import mark_stepped, step_is_hooked
+from surestep.kernels.tracing.formula import formula_of
 from surestep.optim.adapters.base import GradientTables, placed
 from surestep.optim.adapters.masters import MasterAdapter, masters_put_in, masters_taken_out
 from surestep.optim.adapters.saved import Saved, load, save
@@ -34,6 +35,11 @@ class FusedAdapter(MasterAdapter):
         mark_stepped(self.optimizer)
         if self.wrapper:
             mark_stepped(self.wrapper.outer)
+
+    def needs_whole_tensors(self) -> bool:
+        groups = self.optimizer._rule_options(self.optimizer.param_groups)
+        summing = any(formula_of([variant]).wholes for variant in self.optimizer._rule.variants(groups))
+        return summing or any(group.get("use_muon") for group in groups)
 
     def gather(self, held: Held) -> GradientTables:
         """This makes the state that is missing, and refuses what cannot be updated, before anything moves."""
