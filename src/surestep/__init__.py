@@ -13,6 +13,7 @@ from surestep.recording.recorder import Recorder
 from surestep.report import Outcome, Report
 from surestep.stepper import Stepper
 from surestep.training.ema import EMA
+from surestep.training.spikes import SpikeGuard
 from surestep.update.guard import guarded_step
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "RMSprop",
     "Recorder",
     "Report",
+    "SpikeGuard",
     "Stepper",
     "backend",
     "build",

@@ -43,6 +43,7 @@ from surestep.training.gradient_sum import GradientSum, Judgement
 from surestep.training.leftovers import Leftovers
 from surestep.training.running_stats import RunningStats
 from surestep.training.scheduler_state import snapshot_schedulers
+from surestep.training.spikes import SpikeGuard, guard_of
 from surestep.update.guard import find_overflow
 from surestep.update.stages import clipping
 
@@ -192,6 +193,10 @@ class EmbeddedStepper:
         """Replace the stepper's clipping, for a trainer that reads its limit anew at each update."""
         self._core.clip = clipping(clip_norm, norm_type, None)
 
+    def set_usual_accumulate(self, accumulate: int) -> None:
+        """Tell the spike guard how long a full window is, if `stepper.accumulate` shrinks for a short one."""
+        self._core.spikes.usual_accumulate = accumulate
+
     def settle(self) -> None:
         """Wait for the last update, so that a skip on a GPU is logged and its schedulers go back."""
         self._core.progress.settle()
@@ -217,8 +222,10 @@ def check_options(
     norm_type: float = 2.0,
     clip_value: float | None = None,
     ema: float | EMA | None = None,
+    spikes: bool | SpikeGuard | None = None,
 ) -> None:
     """Raise now what a `Stepper` with these arguments would raise when training starts."""
     Scaler(loss_scale, fp16=False)
     clipping(clip_norm, norm_type, clip_value)
     ema_of(ema)
+    guard_of(spikes)

@@ -2,39 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Generic
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, NamedTuple
 
-import torch
-
-from surestep.common import rng
-from surestep.errors import DivergenceError, log, log_once
+from surestep.errors import DivergenceError, log
 from surestep.insight.diagnosis import explain
-from surestep.replay.rewind import Buffers, Kept, random_state_kept
+from surestep.replay.held import HeldWindow
+from surestep.replay.quarantine import Inquiry
 from surestep.replay.uneven_batches import Turn, turns
 from surestep.report import Report
 from surestep.training.core import Core
-from surestep.training.micro_batch import Batch, LossFunction, loss_and_weight
+from surestep.training.micro_batch import Batch, LossFunction
+from surestep.training.watchers import Update
+
+
+class _Postponed(NamedTuple):
+    """A skip that does not count yet, since its window is going to be run again."""
+
+    update: Update
+    scaler: dict[str, Any]  # its state before the window
 
 
 class Loop(Generic[Batch]):
-    def __init__(self, core: Core, loss_fn: LossFunction[Batch]) -> None:
-        self._core, self._loss_fn = core, loss_fn
-        self._window, self._scaler = core.window, core.scaler
-        self._progress, self._ranks = core.progress, core.engine.ranks
-        self._held: list[tuple[Kept[Batch], Turn]] = []
-        self._logged: dict[Kept[Batch], dict[str, float | torch.Tensor]] = {}  # by others than `loss_fn`
-        self._buffers: Buffers | None = None
+    def __init__(
+        self, core: Core, loss_fn: LossFunction[Batch], quarantine: Callable[[Batch], object] | None
+    ) -> None:
+        if quarantine is not None:
+            if not callable(quarantine):
+                raise ValueError(
+                    f"quarantine: got a {type(quarantine).__name__}; give a function that takes a batch, "
+                    "such as a list's append"
+                )
+            for adapter in core.adapters:
+                adapter.refuse_edits("quarantine")
+        self._core, self._loss_fn, self._quarantine = core, loss_fn, quarantine
+        self._window, self._scaler, self._progress = core.window, core.scaler, core.progress
+        self._held = HeldWindow(core, loss_fn)
         # Copying a batch can cost as much as moving it to a GPU. So it is done for the first window, which
         # is the likeliest to overflow, and after that only if batches turn out to be edited in place.
         self._deep, self._edits = True, False
 
     def run(self, batches: Iterable[Batch]) -> Iterator[Report]:
         core, window = self._core, self._window
-        for batch, turn in turns(batches, self._ranks, lambda: core.accumulate - window.micro_batches):
+        for batch, turn in turns(batches, core.engine.ranks, lambda: core.accumulate - window.micro_batches):
             core.refuse_reentry()  # here, since an error in a pass drops the window
             self._hold(batch, turn)
-            self._micro_batch(batch, turn)
+            self._held.run(batch, turn)
             if core.window_is_full:
                 yield self._finish()
         if window.micro_batches:
@@ -42,80 +55,85 @@ class Loop(Generic[Batch]):
 
     def _hold(self, batch: Batch, turn: Turn) -> None:
         """Keep what a replay needs, or a diagnosis. Where neither can come, keep nothing."""
+        replayable = self._scaler.rule is not None or self._quarantine is not None
         if not self._window.micro_batches:
-            self._held, self._logged = [], {}
-            self._buffers = Buffers(self._core.model) if self._scaler.rule else None
-        if self._scaler.rule or self._progress.skips_left <= 2:
-            self._held.append((kept := Kept(batch, self._deep), turn))
-            self._logged[kept] = {**self._core.metrics.pending}
-
-    def _micro_batch(self, batch: Batch, turn: Turn) -> None:
-        try:
-            with self._core.forward(turn.last):
-                result = self._loss_fn(batch)
-        except BaseException:
-            self._core.drop_window()
-            raise
-        loss, weight = loss_and_weight(result)
-        self._core.backward(loss, 0.0 if turn.filler else weight, {})
+            self._held.start(replayable)
+        if replayable or self._progress.skips_left <= 2:
+            self._held.hold(batch, turn, self._deep)
 
     def _finish(self) -> Report:
-        if self._held:
-            self._deep = self._edits = self._edits or any(kept.edited for kept, _ in self._held)
+        if held := self._held.micro_batches:
+            self._deep = self._edits = self._edits or any(each.kept.edited for each in held)
         try:
-            report = self._update()
+            end = self._update()
+            report = end if isinstance(end, Report) else self._without_the_guilty(end)
             if self._progress.skips_left <= 1:  # wait for a GPU, while the batches are still held
                 self._progress.check()
         except DivergenceError as error:
-            facts, why = str(error).partition("\n")[0], explain(self._core, self._loss_fn, self._held)
+            why = explain(self._core, self._loss_fn, [(m.kept, m.turn) for m in self._held.micro_batches])
+            facts = str(error).partition("\n")[0]
             raise DivergenceError(f"{facts}\n{why}", error.reason, error.culprits) from None
         finally:
-            self._held, self._logged, self._buffers = [], {}, None
+            self._held.start(replayable=False)
         return report
 
-    def _update(self) -> Report:
+    def _update(self, replays: int = 0, dropped: int = 0) -> Report | _Postponed:
         """End the window. If it overflows, run it again at ever lower scales."""
-        core, scaler = self._core, self._scaler
-        scale, streak, replays = scaler.scale, scaler.streak, 0
-        if report := core.update(replays, self._wants_replay):
-            return report
-        after_one_skip = scaler.state()
+        scaler, end = self._scaler, self._attempt(replays, dropped)
+        if isinstance(end, Report) or not self._overflowed(report := end.update.report):
+            return end
+        before, after_one_skip = end.scaler, scaler.state()
         try:
-            while report is None:
-                scaler.fall_below(float(scale))
-                scale, replays = scaler.scale, replays + 1
-                log.info("a gradient overflowed: replaying the window at loss scale %g", float(scale))
-                self._replay()
-                report = core.update(replays, self._wants_replay)
-            return report
+            while isinstance(end, _Postponed) and self._overflowed(report):
+                scaler.fall_below(report.loss_scale)
+                log.info("a gradient overflowed: replaying the window at loss scale %g", float(scaler.scale))
+                self._held.replay()
+                end = self._attempt(report.replays + 1, dropped)
+                report = end if isinstance(end, Report) else end.update.report
+            return end if isinstance(end, Report) else end._replace(scaler=before)
         finally:
             # A scale falls at once and climbs slowly. One window that is an outlier, or that no scale cures,
             # must not leave the next thousands to underflow.
-            outlier = bool(streak) and float(scale) < after_one_skip["scale"]
-            if outlier or not (report and report.applied):
-                scaler.load(after_one_skip)
+            outlier = bool(before["streak"]) and report.loss_scale < after_one_skip["scale"]
+            if outlier or not report.applied:
+                scaler.load(before if report.reason == "spike" else after_one_skip)
 
-    def _replay(self) -> None:
-        assert self._buffers is not None
-        self._buffers.restore()
-        with random_state_kept():  # fetching the batches may have drawn numbers too
-            for kept, turn in self._held:
-                rng.load(kept.random)
-                self._core.metrics.pending = {**self._logged[kept]}
-                self._micro_batch(kept.batch(), turn)
+    def _attempt(self, replays: int, dropped: int) -> Report | _Postponed:
+        """End the window, unless it is a skip that a lower scale or quarantine may cure."""
+        postponed: list[_Postponed] = []
+        searching = self._quarantine is not None and not dropped
 
-    def _wants_replay(self, report: Report) -> bool:
-        """On a GPU, this is where the host waits."""
-        if self._scaler.rule is None or report.reason != "gradient":
-            return False
-        if report.loss_scale <= self._scaler.rule.min_scale or len(self._held) != report.micro_batches:
-            return False
-        spoilt = torch.tensor(sum(not kept.intact for kept, _ in self._held), device="cpu")
-        if self._ranks.total(spoilt):
-            log_once(
-                "a window that overflowed is skipped and not replayed, since a batch of it was changed in "
-                "place, or is part of an autograd graph; build such tensors inside loss_fn"
-            )
-            return False
-        self._window.rewind()
-        return True
+        def wants_replay(update: Update) -> bool:
+            """On a GPU, this is where the host waits."""
+            report = update.report
+            if dropped:
+                report.dropped = dropped
+            curable = self._overflowed(report) or (searching and report.reason not in (None, "empty"))
+            if curable and self._held.can_replay(report.micro_batches):
+                self._window.rewind()
+                postponed.append(_Postponed(update._replace(gradients=[]), self._scaler.state()))
+            return bool(postponed)
+
+        return self._core.update(replays, wants_replay) or postponed[0]
+
+    def _overflowed(self, report: Report) -> bool:
+        """Whether a lower scale is left to try."""
+        rule = self._scaler.rule
+        return rule is not None and report.reason == "gradient" and report.loss_scale > rule.min_scale
+
+    def _without_the_guilty(self, skip: _Postponed) -> Report:
+        """Find the micro-batches that are to blame, and make the update from the others."""
+        assert self._quarantine is not None
+        self._scaler.load(skip.scaler)
+        inquiry, report = Inquiry(self._core, self._held), skip.update.report
+        for micro_batch in inquiry.guilty():
+            self._quarantine(micro_batch.kept.batch())
+        if not inquiry.salvageable:
+            report.dropped = inquiry.dropped
+            self._core.update(judged=skip.update)
+            return report
+        self._held.micro_batches = inquiry.rest()
+        self._held.replay()
+        end = self._update(report.replays, inquiry.dropped)
+        assert isinstance(end, Report)
+        return end

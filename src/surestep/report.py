@@ -12,6 +12,7 @@ _CAUSES = {
     "gradient": "a gradient was not finite",
     "loss": "the loss was not finite",
     "empty": "every micro-batch had weight 0",
+    "spike": "the gradient norm spiked",
 }
 
 
@@ -26,7 +27,7 @@ class Outcome:
     grad_norm: float
     """The norm of the true gradient, before clipping."""
     culprits: list[str]
-    """The parameters whose gradient was not finite."""
+    """The parameters whose gradient was not finite. After a spike, up to three with the largest norms."""
 
     _fields: ClassVar[tuple[str, ...]] = ("applied", "grad_norm", "culprits")
 
@@ -64,7 +65,7 @@ class Report(Outcome):
     updates: int
     """Applied updates so far, this one included."""
     reason: str | None
-    """Why it was skipped: "loss", "gradient" or "empty"."""
+    """Why it was skipped: "loss", "gradient", "spike" or "empty"."""
     loss: float
     """The weighted mean over the window."""
     weight: float
@@ -76,6 +77,8 @@ class Report(Outcome):
     """How often `run` ran the window again after an overflow."""
     metrics: dict[str, float]
     """The weighted mean of each value that was given to `Stepper.log`."""
+    dropped: int = 0
+    """The micro-batches of all ranks that `run` found guilty, and gave to `quarantine`."""
 
     _fields = (
         "updates",
@@ -88,6 +91,7 @@ class Report(Outcome):
         "lr",
         "replays",
         "metrics",
+        "dropped",
     )
 
     if not TYPE_CHECKING:
@@ -104,9 +108,11 @@ class Report(Outcome):
     def __str__(self) -> str:
         scale = f"  scale {self.loss_scale:g}" if self.loss_scale != 1 else ""
         scale += f"  replays {self.replays}" if self.replays else ""
+        scale += f"  dropped {self.dropped}" if self.dropped else ""
         if self.reason:
             why = cause(self.reason, self.culprits)
-            return f"update {self.updates + 1} skipped: {why}  loss {self.loss:.4g}{scale}"
+            norm = f"  grad norm {self.grad_norm:.3g}" if self.reason == "spike" else ""
+            return f"update {self.updates + 1} skipped: {why}  loss {self.loss:.4g}{norm}{scale}"
         known = [rate for rate in self.lr if not math.isnan(rate)] or [math.nan]  # a group may have no rate
         low, high = min(known), max(known)
         rates = f"{high:.3g}" + (f" (lowest group {low:.3g})" if low < high else "")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -24,6 +24,7 @@ from surestep.training.core import Core
 from surestep.training.ema import EMA, ema_of
 from surestep.training.hooks import GradientHook
 from surestep.training.micro_batch import Batch, LossFunction
+from surestep.training.spikes import SpikeGuard, guard_of
 from surestep.training.trainers import take_over
 from surestep.training.weight_access import read_weights, use_average
 from surestep.update.stages import clipping
@@ -47,6 +48,7 @@ class Stepper:
         max_skips: So many non-finite updates in a row raise `DivergenceError`.
         foreign_masters: False lets a foreign optimizer work on the half parameters themselves.
         ema: Keeps an average of the weights: its decay, or an `EMA`.
+        spikes: Skips an update whose gradient norm is far above the last ones: True, or a `SpikeGuard`.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class Stepper:
         max_skips: int = 50,
         foreign_masters: bool = True,
         ema: float | EMA | None = None,
+        spikes: bool | SpikeGuard | None = None,
     ) -> None:
         if reduction not in ("mean", "sum"):
             raise ValueError(f"reduction={reduction!r}: must be 'mean' or 'sum'")
@@ -82,6 +85,7 @@ class Stepper:
             loss_scale=take_over(module, adapters, loss_scale),
             max_skips=max_skips,
             ema=ema_of(ema),
+            spikes=guard_of(spikes),
         )
         join_trainer(self._core)
 
@@ -194,12 +198,20 @@ class Stepper:
         """Drop the open window: its gradients, and what it wrote to the model's buffers."""
         self._core.discard()
 
-    def run(self, batches: Iterable[Batch], loss_fn: LossFunction[Batch]) -> Iterator[Report]:
+    def run(
+        self,
+        batches: Iterable[Batch],
+        loss_fn: LossFunction[Batch],
+        *,
+        quarantine: Callable[[Batch], object] | None = None,
+    ) -> Iterator[Report]:
         """The whole loop, as an iterator of reports. `loss_fn(batch)` returns a loss or `(loss, weight)`.
 
         A window that overflows is run again at a lower scale, so `loss_fn` may see a batch more than once.
+        With `quarantine`, so is one that would be skipped: the function gets each micro-batch that is to
+        blame, and the update is made from the others.
         """
-        return Loop(self._core, loss_fn).run(batches)
+        return Loop(self._core, loss_fn, quarantine).run(batches)
 
     def grad(self, outputs: Tensor | Sequence[Tensor], inputs: Any, **options: Any) -> tuple[Any, ...]:
         """`torch.autograd.grad` under the loss scale, returned unscaled (and in fp32 for fp16 inputs).

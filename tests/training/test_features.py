@@ -175,6 +175,7 @@ def test_a_report_has_what_its_update_used(backend):
         "loss_scale": 8,
         "lr": [1, 0.5],
         "replays": 0,
+        "dropped": 0,
         "metrics": {},
     }
     assert (second.updates, second.micro_batches, second.lr) == (2, 1, [0.5, 0.25])

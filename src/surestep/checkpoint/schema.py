@@ -58,6 +58,7 @@ class Window(TypedDict):
     passes: Count
     span: Natural
     masking: bool
+    weightless: NotRequired[Count]
     loss: float
     weight: float
     overflows: Count
@@ -82,6 +83,11 @@ class Average(TypedDict):
     averages: Tensors
 
 
+class Spikes(TypedDict):
+    log_norms: list[Annotated[float, Field(gt=-746, lt=710)]]  # the range of a float's logarithm
+    streak: Count
+
+
 class State(TypedDict):
     format: Natural
     ranks: Natural
@@ -97,6 +103,7 @@ class State(TypedDict):
     buffers: NotRequired[Tensors]
     agreement: NotRequired[Agreement]
     ema: NotRequired[Average]
+    spikes: NotRequired[Spikes]
 
 
 class Model(TypedDict):

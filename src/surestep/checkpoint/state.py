@@ -63,6 +63,7 @@ def gather_but_window(core: Core) -> dict[str, Any]:
         "window": None,
         "running_stats": {names.of[buffer]: saved for buffer, saved in core.stats.state().items()},
         **({"ema": _average(core, names)} if core.average.exists else {}),
+        **({"spikes": spikes} if (spikes := core.spikes.state()) else {}),
     }
 
 
@@ -182,6 +183,7 @@ class Loading:
         """Load the rest, which cannot fail."""
         core, state = self.core, self.state
         core.progress.load(state)
+        core.spikes.load(state.get("spikes"))
         core.scaler.load(state["loss_scale"])
         rescale = float(core.scaler.scale) / state["loss_scale"]["scale"]
         core.window.load(self.window, core.index, rescale, bool(self.recast))

@@ -56,6 +56,9 @@ def _rows(path: Path, content: dict[str, Any]) -> Iterator[Row]:
 def _progress(state: dict[str, Any]) -> Iterator[Row]:
     window, scale = state["window"], state["loss_scale"]
     yield "updates", f"{state['updates']}" + (f", then {state['skips']} skipped" if state["skips"] else "")
+    if spikes := state.get("spikes"):
+        streak = f", then {_counted(spikes['streak'], 'spike')}" if spikes["streak"] else ""
+        yield "spike guard", _counted(len(spikes["log_norms"]), "norm") + streak
     if window:
         yield (
             "open window",

@@ -12,6 +12,7 @@ from surestep.config.optimizers import OptimizerPlan
 from surestep.config.schedulers import schedulers
 from surestep.config.schema import (
     Count,
+    Flag,
     Number,
     NumberOrInfinity,
     as_written,
@@ -23,6 +24,7 @@ from surestep.loss_scale import DynamicLossScale
 from surestep.optim.precision import PRECISIONS
 from surestep.stepper import Stepper
 from surestep.training.ema import EMA
+from surestep.training.spikes import SpikeGuard
 
 _Section = as_written(Any | None)  # checked by the code that builds it
 _Precision: Any = Literal[tuple(filter(None, PRECISIONS))]
@@ -39,6 +41,7 @@ _FIELDS = fields_of(Stepper, without=("model",)) | {
     "norm_type": (NumberOrInfinity, 2.0),
     "loss_scale": (as_written(Number | Literal["auto"] | dict[str, Any] | None), "auto"),
     "ema": (_Section, None),
+    "spikes": (_Section, None),
 }
 _MISPLACED = {
     "lr": "put it under optimizer",
@@ -57,6 +60,7 @@ def stepper(model: nn.Module, config: object) -> Stepper:
         arguments = checked("loss_scale", options["loss_scale"], fields_of(DynamicLossScale))
         with errors_named("loss_scale"):
             options["loss_scale"] = DynamicLossScale(**arguments)
+    options["spikes"] = _spikes(options.get("spikes"))
     options["ema"] = ema(options.get("ema"))
     optimizer = plan.make(model)
     options["scheduler"] = schedulers(options.get("scheduler"), optimizer)
@@ -70,6 +74,17 @@ def ema(section: object) -> EMA | None:
     arguments = checked("ema", section if isinstance(section, dict) else {"decay": section}, fields_of(EMA))
     with errors_named("ema"):
         return EMA(**arguments)
+
+
+def _spikes(section: object) -> SpikeGuard | bool | None:
+    """A `spikes` key: true, false, or the arguments of `SpikeGuard`."""
+    if section is None or isinstance(section, SpikeGuard):
+        return section
+    if not isinstance(section, dict):
+        return bool(checked("", {"spikes": section}, {"spikes": (Flag, ...)})["spikes"])
+    arguments = checked("spikes", section, fields_of(SpikeGuard))
+    with errors_named("spikes"):
+        return SpikeGuard(**arguments)
 
 
 def _accumulate(given: int | Literal["auto"], nominal: int | None) -> int:

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers.utils import is_sagemaker_mp_enabled
 
-from surestep import EMA, Adam, AdamW, Report, Stepper
+from surestep import EMA, Adam, AdamW, Report, SpikeGuard, Stepper
 from surestep.host_api import (
     NAMESAKES,
     EmbeddedStepper,
@@ -113,6 +113,7 @@ class Trainer(transformers.Trainer):
         loss_scale: "auto" (dynamic with `fp16=True` or fp16 weights), None, a number or a `DynamicLossScale`.
         max_skips: So many non-finite updates in a row raise `DivergenceError`.
         ema: Keeps an average of the weights: its decay, or an `EMA`.
+        spikes: Skips an update whose gradient norm is far above the last ones: True, or a `SpikeGuard`.
 
     The other arguments are the stock Trainer's. To use it with another subclass, name it first:
     `class Mine(Trainer, transformers.Seq2SeqTrainer)`.
@@ -131,10 +132,11 @@ class Trainer(transformers.Trainer):
         loss_scale: LossScale = "auto",
         max_skips: int = 50,
         ema: float | EMA | None = None,
+        spikes: bool | SpikeGuard | None = None,
         **kwargs: Any,
     ) -> None:
-        check_options(loss_scale=loss_scale, ema=ema)
-        self._ema = ema
+        check_options(loss_scale=loss_scale, ema=ema, spikes=spikes)
+        self._ema, self._spikes = ema, spikes
         self._loss_scale, self._max_skips = loss_scale, count("max_skips", max_skips)
         self._unlabelled: list[Any] = []  # the window's micro-batches in which every label is masked
         self._may_be_empty = False
@@ -209,10 +211,11 @@ class Trainer(transformers.Trainer):
         if loss_scale == "auto" and self.accelerator.scaler is not None:
             loss_scale = rule_of(self.accelerator.scaler)  # which stays idle
         self._embedded = self._guarded().attach(
-            model, loss_scale=loss_scale, max_skips=self._max_skips, ema=self._ema
+            model, loss_scale=loss_scale, max_skips=self._max_skips, ema=self._ema, spikes=self._spikes
         )
         self.stepper = self._embedded.stepper
         self.stepper.accumulate = self.args.gradient_accumulation_steps
+        self._embedded.set_usual_accumulate(self.stepper.accumulate)
         return model, loader
 
     def _backward(self, loss: Tensor, **options: Any) -> None:

@@ -64,15 +64,19 @@ class Clip(NamedTuple):
 
 
 class SpikeLimit(NamedTuple):
-    """The norm above which a finite gradient is a spike: `norm * weight * sqrt(max(1, full / counted))`.
+    """The norm above which a finite gradient is a spike.
 
-    The decision does that arithmetic, since the last two fields may be known only to a device.
+    The decision works out its `value`, since the last two fields may be known only to a device.
     """
 
     norm: float = math.inf  # of the mean gradient of a full window
     full: float = 1.0  # micro-batches in a full window, on all ranks
     counted: float | Tensor = 1.0  # micro-batches of positive weight in this one
     weight: float | Tensor = 1.0  # the true gradient over the mean gradient
+
+    def value(self) -> float:
+        """A short window is noisier, so its limit is larger. Waits for the device."""
+        return self.norm * float(self.weight) * math.sqrt(max(1.0, self.full / max(1.0, float(self.counted))))
 
 
 NO_LIMIT = SpikeLimit()

@@ -145,9 +145,8 @@ class Reference:
         # Under a scale below 1, a finite gradient can overflow when it is unscaled.
         finite = math.isfinite(norm) and (multiplier <= 1 or clipped_norm * multiplier / factor <= FP32_MAX)
         reason = int(veto) or (Reason.NONE if finite else Reason.GRADIENT)
-        if not reason and spike.norm < math.inf:
-            shortness = max(1.0, spike.full / max(1.0, float(spike.counted)))
-            reason = Reason.SPIKE if norm > spike.norm * float(spike.weight) * shortness**0.5 else reason
+        if not reason and spike.norm < math.inf and norm > spike.value():
+            reason = Reason.SPIKE
         return torch.from_numpy(doubles(Decision(reason, multiplier, clip.value / factor, norm)))
 
     @torch.no_grad()

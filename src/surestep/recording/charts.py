@@ -12,7 +12,7 @@ from plotly import graph_objects as go
 
 from surestep.errors import listing
 from surestep.recording import thinning
-from surestep.recording.history import Floats, History, Skip
+from surestep.recording.history import Floats, History, Skip, Windows
 from surestep.recording.panels import LOSS, NORM, RATE, SCALE, Curve, Panel, Run
 from surestep.recording.remarks import some, why
 
@@ -51,7 +51,7 @@ def line_chart(panel: Panel, runs: Sequence[Run]) -> go.Figure:
         colour = COLOURS[run] if len(runs) > 1 else None
         own = [trace for curve in panel.curves if curve.run == run for trace in _traces(curve, colour)]
         if not panel.logged and panel.title != RATE:
-            own += _skip_marks(history.skips, colour or RED)
+            own += _skip_marks(history.skips, colour or RED) + _drop_marks(history.windows, colour or AMBER)
         if colour and own:
             for trace in own:
                 trace.update(legendgroup=str(run), showlegend=False)
@@ -184,23 +184,48 @@ def _skip_marks(skips: Sequence[Skip], colour: str) -> list[go.Scatter]:
     near: dict[int, list[Skip]] = {}
     for skip in skips:
         near.setdefault((skip.number - first) // width, []).append(skip)
-    marks = go.Scatter(
-        name="skipped",
-        x=[each[0].number for each in near.values()],
-        y=[0] * len(near),
+    texts = {each[0].number: _hover_text(each) for each in near.values()}
+    return [_marks("skipped", texts, colour, "triangle-down")]
+
+
+def _drop_marks(windows: Windows, colour: str) -> list[go.Scatter]:
+    """Mark, in the same strip, the windows of which quarantine dropped micro-batches."""
+    rows = np.flatnonzero(windows.dropped)
+    if not len(rows):
+        return []
+    numbers = windows.number[rows].astype(np.int64)
+    near = (numbers - numbers[0]) // ((numbers[-1] - numbers[0]) // MARKS + 1)
+    texts = {}
+    for start, stop in pairwise([*np.unique(near, return_index=True)[1], len(rows)]):
+        first, last, count = (
+            int(numbers[start]),
+            int(numbers[stop - 1]),
+            windows.dropped[rows[start:stop]].sum(),
+        )
+        texts[first] = f"{_updates(first, last)}: {count:,.0f} dropped by quarantine"
+    return [_marks("dropped", texts, colour, "diamond-open")]
+
+
+def _marks(name: str, texts: dict[int, str], colour: str, symbol: str) -> go.Scatter:
+    return go.Scatter(
+        name=name,
+        x=list(texts),
+        y=[0] * len(texts),
         yaxis="y2",
         mode="markers",
-        marker={"color": colour, "symbol": "triangle-down", "size": 9},
-        hovertext=list(map(_hover_text, near.values())),
+        marker={"color": colour, "symbol": symbol, "size": 9},
+        hovertext=list(texts.values()),
         hoverinfo="text",
         cliponaxis=False,
     )
-    return [marks]
+
+
+def _updates(first: int, last: int) -> str:
+    return f"update {first:,}" if first == last else f"updates {first:,} to {last:,}"
 
 
 def _hover_text(skips: list[Skip]) -> str:
-    first, last = skips[0].number, skips[-1].number
-    where = f"update {first:,}" if first == last else f"updates {first:,} to {last:,}"
+    where = _updates(skips[0].number, skips[-1].number)
     reasons = list(dict.fromkeys(skip.reason for skip in skips))[:3]
     culprits = list(dict.fromkeys(name for each in dict.fromkeys(s.culprits for s in skips) for name in each))
     more = [f"and {len(culprits) - 4} more"] if len(culprits) > 4 else []

@@ -41,6 +41,7 @@ class _Update(TypedDict):
     lr: list[float | None]
     replays: _Count
     metrics: NotRequired[dict[str, float | None]]
+    dropped: NotRequired[_Count]
     largest: NotRequired[dict[str, float | None]]
 
 
@@ -82,6 +83,7 @@ class Windows(NamedTuple):
     lowest_lr: Floats
     highest_lr: Floats
     replays: Floats
+    dropped: Floats
 
 
 class Series(NamedTuple):
@@ -215,6 +217,7 @@ class _Reader:
                 min(rates),
                 max(rates),
                 line["replays"],
+                line.get("dropped", 0),
             )
         )
 

@@ -83,6 +83,8 @@ def _facts(history: History) -> Iterator[tuple[str, str]]:
     applied = windows.applied > 0
     yield "applied", f"{applied.sum():,}"
     yield "skipped", f"{len(history.skips):,}"
+    if windows.dropped.any():
+        yield "dropped", f"{windows.dropped.sum():,.0f}"
     if not np.isnan(windows.clip_norm[applied]).all():
         yield "clipped", f"{np.mean(windows.grad_norm[applied] > windows.clip_norm[applied]):.0%}"
     if len(losses := windows.loss[applied & ~np.isnan(windows.loss)]):

@@ -21,6 +21,8 @@ SKIPPING = 0.01  # a larger share of overflows is more than dynamic loss scaling
 SAMPLES = 3  # how many of the last samples must agree
 UNDERFLOW = 0.5  # the share of a gradient's nonzero elements that is tiny
 
+_SEARCH = "Look for bad data: stepper.run(quarantine=) finds the batch that is to blame."
+
 
 class Remark(NamedTuple):
     level: Literal["alarm", "warning", "note"]
@@ -30,8 +32,8 @@ class Remark(NamedTuple):
 
 def remarks(history: History) -> list[Remark]:
     """Everything worth a remark, the most serious first."""
-    checks = _stall, _collapse, _skips, _clipping, _no_gradient, _underflow, _spikes, _replays, _flaws
-    found = [remark for check in checks for remark in check(history)]
+    faults = _stall, _collapse, _skips, _dropped, _clipping, _no_gradient, _underflow, _spikes
+    found = [remark for check in (*faults, _replays, _flaws) for remark in check(history)]
     return sorted(found, key=lambda remark: ("alarm", "warning", "note").index(remark.level))
 
 
@@ -40,18 +42,19 @@ def some(number: int, noun: str) -> str:
 
 
 def why(reason: str, culprits: tuple[str, ...]) -> str:
-    return cause(reason, list(culprits)) if reason in ("gradient", "loss", "empty") else reason
+    return cause(reason, list(culprits)) if reason in ("gradient", "loss", "empty", "spike") else reason
 
 
 def _stall(history: History) -> Iterator[Remark]:
     last = history.windows.number[-1]
     stuck = [skip for skip in history.skips if skip.number == last and skip.reason != "empty"]
     if len(stuck) >= 3 and not history.windows.applied[-1]:
+        advice = _SEARCH if stuck[-1].reason == "spike" else "surestep.diagnose finds the layer."
         yield Remark(
             "alarm",
             "The run ends in skips",
             f"Update {last:,.0f} was skipped {len(stuck):,} times, the last because "
-            f"{why(stuck[-1].reason, stuck[-1].culprits)}. surestep.diagnose finds the layer.",
+            f"{why(stuck[-1].reason, stuck[-1].culprits)}. {advice}",
         )
 
 
@@ -85,6 +88,9 @@ def _skips(history: History) -> Iterator[Remark]:
         text = f"At update {first:,}." if first == last else f"From update {first:,} to {last:,}."
         if blamed:
             text += f" Culprits: {listing([f'{name} ({n:,}×)' for name, n in blamed.most_common()], 3)}."
+        if reason == "spike":
+            text += " The spike guard kept them out of the weights."
+            text += "" if windows.dropped.any() else f" {_SEARCH}"
         late = sum(skip.number > windows.number[0] for skip in skips)
         moving = windows.loss_scale.min() < windows.loss_scale.max()
         incurable = windows.replays[windows.applied == 0].any()  # replayed down to the lowest scale, in vain
@@ -93,6 +99,18 @@ def _skips(history: History) -> Iterator[Remark]:
             "note" if usual or reason == "empty" else "warning",
             f"{some(len(skips), 'skip')}: {why(reason, ())}",
             text + (" So few are usual while a loss scale finds its level." if usual else ""),
+        )
+
+
+def _dropped(history: History) -> Iterator[Remark]:
+    windows = history.windows
+    if len(rows := np.flatnonzero(windows.dropped)):
+        count, numbers = int(windows.dropped.sum()), dict.fromkeys(windows.number[rows])
+        yield Remark(
+            "warning",
+            f"{count:,} micro-batch{'' if count == 1 else 'es'} dropped",
+            f"Quarantine found them at update {listing([f'{number:,.0f}' for number in numbers])}. "
+            f"{windows.applied[rows].sum():,.0f} of {some(len(rows), 'window')} made an update without them.",
         )
 
 
@@ -176,7 +194,9 @@ def _spike_advice(history: History, number: int) -> str:
     at = np.searchsorted(windows.number, number, side="right") - 1
     clipped = windows.grad_norm[at] > windows.clip_norm[at]
     cure = "It was clipped; if the loss stays up, lower the rate" if clipped else "Limit it with clip_norm"
-    return f"Look for bad data in that update's batches. {cure}."
+    guarded = any(skip.reason == "spike" for skip in history.skips)
+    guard = "The spike guard let it pass" if guarded else "spikes=True skips such updates"
+    return f"Look for bad data in that update's batches. {cure}. {guard}."
 
 
 def _replays(history: History) -> Iterator[Remark]:

@@ -19,7 +19,7 @@ from surestep.common.signals import uninterrupted
 from surestep.common.torch_private import eager
 from surestep.common.transfer import refuse_capture
 from surestep.errors import log
-from surestep.kernels.records import Clip, Decision
+from surestep.kernels.records import NO_LIMIT, Clip, Decision, Reason, SpikeLimit
 from surestep.loss_scale import LossScale, Scaler
 from surestep.optim.adapters import Adapter
 from surestep.optim.precision import cast_with, precision_named
@@ -36,7 +36,9 @@ from surestep.training.pending_masters import PendingMasters
 from surestep.training.progress import Progress
 from surestep.training.running_stats import RunningStats
 from surestep.training.schedule import Schedule
+from surestep.training.spikes import NoSpikes, SpikeGuard, Spikes
 from surestep.training.watchers import Update, Watchers
+from surestep.training.window import Totals
 from surestep.update import stages
 
 Result = TypeVar("Result")
@@ -62,16 +64,21 @@ class Core:
         loss_scale: LossScale,
         max_skips: int,
         ema: EMA | None,
+        spikes: SpikeGuard | None,
     ) -> None:
         self.model, self.accumulate, self.mean, self.clip = model, accumulate, mean, clip
         self.engine = engine_for(model, adapters)
         self.precision = precision_named(precision)
-        self.progress = Progress(Schedule(scheduler, [each.optimizer for each in adapters], model), max_skips)
+        self.spikes = Spikes(spikes, mean, self.engine.replicas.size) if spikes else NoSpikes()
+        schedule = Schedule(scheduler, [each.optimizer for each in adapters], model)
+        self.progress = Progress(schedule, max_skips, self.spikes)
         self.index = ParameterIndex(model, adapters)
         self.engine.admit(self.index)
         self.scaler = Scaler(loss_scale, self.uses_fp16)
         for adapter in filter(attrgetter("per_sample"), adapters):
             adapter.check_unedited(self.scaler.scale * accumulate, clip)
+            if spikes:
+                adapter.refuse_edits("spikes")
         self.average = WeightAverage(ema, model, adapters, self.progress) if ema else NoAverage()
         # Last, so that a refused argument leaves the model as it was.
         self.adapters = cast_with(model, adapters, precision, keep_fp32)
@@ -184,18 +191,28 @@ class Core:
     # The end of a window
 
     @eager
-    def update(self, replays: int = 0, replay: Callable[[Report], bool] | None = None) -> Report | None:
-        """End the window. A skip that the caller wants to `replay` counts for nothing, and has no report."""
-        report: Report | None = uninterrupted(self._update, replays, replay)
+    def update(
+        self, replays: int = 0, replay: Callable[[Update], bool] | None = None, judged: Update | None = None
+    ) -> Report | None:
+        """End the window. A skip that the caller wants to `replay` counts for nothing, and has no report.
+
+        It counts after all if the caller gives it back as `judged`, when no window is open.
+        """
+        report: Report | None = uninterrupted(self._update, replays, replay, judged)
         return report
 
-    def _update(self, replays: int, replay: Callable[[Report], bool] | None) -> Report | None:
+    def _update(
+        self, replays: int, replay: Callable[[Update], bool] | None, judged: Update | None
+    ) -> Report | None:
         def end_window() -> Update | None:
             self.progress.check()
             self._catch_up()
             self.pending_masters.finish()
-            update = self.judge(replays)
-            if replay and replay(update.report):
+            if judged:
+                update = judged._replace(gradients=[adapter.gather({}) for adapter in self.adapters])
+            else:
+                update = self.judge(replays)
+            if replay and replay(update):
                 self._close(update)
                 return None
             self.commit(update)
@@ -216,15 +233,22 @@ class Core:
         totals = self.window.close(scale, self.mean, self.metrics.outgoing(self.index))
         metrics = self.metrics.means(totals.extra, self.index)
 
-        def decide(factor: float | Tensor) -> stages.Verdict:
-            return stages.judge(self.adapters, self.window.sums.held, factor, self.clip, totals.veto)
+        def decide(factor: float | Tensor, spike: SpikeLimit = NO_LIMIT) -> stages.Verdict:
+            return stages.judge(self.adapters, self.window.sums.held, factor, self.clip, totals.veto, spike)
 
-        verdict = decide(totals.factor)
-        if self.hooks and not Decision.read(verdict.decision).reason:
+        verdict = decide(totals.factor, self.spikes.limit(self.window, totals, self.accumulate))
+        if self.hooks and not (first := Decision.read(verdict.decision)).reason:
+            self.spikes.before_hooks(first.norm)
             self.hooks.run(self.index, self.window.sums, float(totals.factor))
             verdict = decide(1.0)
         report = self.progress.report(totals, verdict, scale, self.index.names, replays, metrics)
         return Update(report, self.index, *verdict, scale, totals.weight)
+
+    def examine(self, totals: Totals, micro_batches: int) -> Reason:
+        """Why a window of so many, closed for its mean, would be skipped. It runs no hook, and waits."""
+        held, limit = self.window.sums.held, self.spikes.limit_for(micro_batches, self.accumulate)
+        verdict = stages.judge(self.adapters, held, totals.factor, self.clip, totals.veto, limit)
+        return Reason(int(Decision.read(verdict.decision).reason))
 
     def commit(self, update: Update) -> None:
         """Apply the update, or skip it, as was decided."""
@@ -241,7 +265,9 @@ class Core:
         self.torn = None
 
     def _close(self, update: Update) -> None:
-        skipped = bool(self.progress.skips if update.deferred else not update.report.applied)
+        skipped = bool(
+            self.progress.skips + self.spikes.streak if update.deferred else not update.report.applied
+        )
         self.scaler.follow(update.decision)
         self.stats.close(update.decision, suspect=skipped)
         self.metrics.close()

@@ -12,6 +12,7 @@ from surestep.errors import DivergenceError, count, log
 from surestep.kernels.records import Decision, Reason
 from surestep.report import Report, cause
 from surestep.training.schedule import Schedule
+from surestep.training.spikes import NoSpikes
 from surestep.training.window import Totals
 from surestep.update.guard import findings
 from surestep.update.stages import Verdict
@@ -28,11 +29,11 @@ class Progress:
     trainer_advances = False  # a trainer calls `advance_schedule` itself, at its own moment
     _unscheduled: Report | None = None  # the update that the schedule has yet to follow
 
-    def __init__(self, schedule: Schedule, max_skips: int) -> None:
-        self.schedule = schedule
+    def __init__(self, schedule: Schedule, max_skips: int, spikes: NoSpikes) -> None:
+        self.schedule, self.spikes = schedule, spikes
         self.max_skips = count("max_skips", max_skips)
         self.updates = 0
-        self.skips = 0  # in a row, and not finite: an empty window says nothing about divergence
+        self.skips = 0  # in a row, and not finite: an empty window or a spike is no divergence
         self._pending: tuple[Report, Callable[[], None]] | None = None
         self._diverged: Report | None = None
 
@@ -128,10 +129,11 @@ class Progress:
 
     def _count(self, report: Report) -> None:
         self.updates = report.updates
+        self.spikes.count(report)
+        if report.dropped or not report.applied:
+            log.warning("%s", report)
         if report.applied:
             self.skips = 0
-            return
-        log.warning("%s", report)
-        if report.reason != "empty":
+        elif report.reason in _ADVICE:
             self.skips += 1
             self._diverged = report if self.skips >= self.max_skips else None

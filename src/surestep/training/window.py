@@ -123,6 +123,7 @@ class Window:
         self.divisor: float | Tensor = 1.0  # of what is in `.grad`
         self.sums_divisor = 1.0
         self.masking = False
+        self._unread_weights: list[Tensor] = []  # of the passes that may have weighed 0
         self.overflow: Tensor | None = None  # in `Stepper.grad`, for the micro-batch to come
         self._seen: list[Tensor | None] = []
         self._versions: list[int] = []
@@ -147,6 +148,8 @@ class Window:
         if isinstance(weight, Tensor) or weight > 0:
             seed = scale * self._make_room(weight, loss.dtype)
             self._propagate(loss, seed, weight, options)
+        if isinstance(weight, Tensor):
+            self._unread_weights.append(weight)
         self._count()
 
     def note_overflow(self, overflow: Tensor) -> None:
@@ -168,6 +171,17 @@ class Window:
         veto = where(is_finite(self.loss), empty * Reason.EMPTY, Reason.LOSS)
         veto = where(self.overflows > 0, Reason.GRADIENT, veto)
         return Totals(factor, veto, divide(self.loss, self.weight), self.weight, self.micro_batches, extra)
+
+    def close_alone(self, scale: Number) -> Totals:
+        """`close`, for the mean over this rank's own micro-batches. It makes no collective."""
+        return self.close(scale, mean=True)
+
+    def counted(self) -> Number:
+        """After `close`: how many micro-batches of all the ranks have a positive weight."""
+        if not self._unread_weights or self.passes == 1:  # if that one weighs 0, the window is empty
+            return self.passes
+        unread, known = torch.stack(self._unread_weights), self.passes - len(self._unread_weights)
+        return unread.count_nonzero() + known if known else unread.count_nonzero()
 
     def decided(self, decision: Tensor) -> None:
         """Called with the decision to apply or skip."""
@@ -242,6 +256,9 @@ class Window:
             "passes": self.passes,
             "span": int(self.span),
             "masking": self.masking,
+            **(
+                {"weightless": sum(not each for each in self._unread_weights)} if self._unread_weights else {}
+            ),
             "loss": float(self.loss),
             "weight": float(self.weight),
             "overflows": int(self.overflows),
@@ -264,6 +281,7 @@ class Window:
             saved["masking"],
         )
         self._set_tallies(saved["loss"], saved["weight"], saved["overflows"])
+        self._unread_weights = [on_device(0.0, index.home)] * saved.get("weightless", 0)
         params = dict(zip(index.names, index.optimized, strict=True))
         gradients, sums, divisor = saved["gradients"], saved["sums"], saved["divisor"]
         if recast:

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surestep import EMA, Report, Stepper, cast
+from surestep import EMA, Report, SpikeGuard, Stepper, cast
 from surestep.host_api import (
     HALF,
     EmbeddedStepper,
@@ -58,6 +58,7 @@ class SurestepPrecision(Precision):
 
     _embedded: EmbeddedStepper | None = None  # of the last `fit`
     _ema: float | EMA | None = None  # which the pickles of 0.1.0 lack
+    _spikes: bool | SpikeGuard | None = None
 
     def __init__(
         self,
@@ -67,11 +68,12 @@ class SurestepPrecision(Precision):
         loss_scale: LossScale = "auto",
         max_skips: int = 50,
         ema: float | EMA | None = None,
+        spikes: bool | SpikeGuard | None = None,
     ) -> None:
         self._name = _OURS.get(precision, precision) if isinstance(precision, str) else precision
         self._dtypes = precision_named(self._name)
-        check_options(loss_scale=loss_scale, ema=ema)
-        self._ema = ema
+        check_options(loss_scale=loss_scale, ema=ema, spikes=spikes)
+        self._ema, self._spikes = ema, spikes
         self._keep_fp32 = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
         self._loss_scale, self._max_skips = loss_scale, count("max_skips", max_skips)
         self.precision = "64-true" if precision == _DOUBLE else _THEIRS.get(self._name, self._name)
@@ -235,6 +237,7 @@ class SurestepPrecision(Precision):
             loss_scale=self._loss_scale,
             max_skips=self._max_skips,
             ema=self._ema,
+            spikes=self._spikes,
         )
         watchers = [module, *trainer.callbacks]
         if self._clips_itself or any(is_overridden("on_before_optimizer_step", each) for each in watchers):

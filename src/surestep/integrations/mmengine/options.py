@@ -1,11 +1,11 @@
-"""mmengine's spelling of clipping, loss scaling and weight averaging, as a stepper's arguments."""
+"""mmengine's spelling of clipping, loss scaling, weight averaging and spikes, as a stepper's arguments."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from surestep import EMA, DynamicLossScale
+from surestep import EMA, DynamicLossScale, SpikeGuard
 from surestep.host_api import LossScale, check_options
 from surestep.integrations._grad_scaler import rule_for
 
@@ -52,4 +52,15 @@ def ema(given: Any) -> float | EMA | None:
     except TypeError as error:
         raise ValueError(f"ema={given!r}: its keys may be decay, warmup, start and buffers") from error
     check_options(ema=found)
+    return found
+
+
+def spikes(given: Any) -> bool | SpikeGuard | None:
+    """A stepper's forms, or a dict of `SpikeGuard`'s arguments."""
+    try:
+        found: bool | SpikeGuard | None = SpikeGuard(**given) if isinstance(given, Mapping) else given
+    except TypeError as error:
+        keys = "deviations, ratio, history, warmup and patience"
+        raise ValueError(f"spikes={given!r}: its keys may be {keys}") from error
+    check_options(spikes=found)
     return found

@@ -45,6 +45,7 @@ class SurestepOptimWrapper(OptimWrapper):
         keep_fp32: Sequence[str] = (),
         max_skips: int = 50,
         ema: Any = None,
+        spikes: Any = None,
     ) -> None:
         if adapter_for(optimizer).partitions is not None:
             raise ValueError(
@@ -58,6 +59,7 @@ class SurestepOptimWrapper(OptimWrapper):
             "loss_scale": options.loss_scale(loss_scale),
             "max_skips": count("max_skips", max_skips),
             "ema": options.ema(ema),
+            "spikes": options.spikes(spikes),
         }
         super().__init__(swap_for_fused(optimizer), accumulative_counts)
         self.report: Report | None = None
@@ -174,6 +176,7 @@ class SurestepOptimWrapper(OptimWrapper):
                 model, optimizer, precision=self._precision, keep_fp32=self._keep_fp32, **self._options
             )
             self._embedded = EmbeddedStepper(stepper, self.optimizer)
+            self._embedded.set_usual_accumulate(self._accumulative_counts)
             self._catch_up(self._embedded)
         return self._embedded
 

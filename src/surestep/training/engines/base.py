@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from surestep.common.torch_private import reset_reducer
 from surestep.optim.adapters import Adapter
@@ -59,6 +59,10 @@ class Engine:
     def in_graph(self, inputs: Any) -> Any:
         """The `inputs=` of a backward pass, as autograd knows them."""
         return inputs
+
+    def keeps_apart(self, params: Sequence[Tensor]) -> bool:
+        """Whether the window holds the whole gradient of this rank's micro-batches, and of no others."""
+        return True
 
     def at_rest(self) -> bool:
         """Whether the model holds its own parameters, and not stand-ins for a pass."""

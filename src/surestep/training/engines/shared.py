@@ -59,6 +59,10 @@ class Shared(Engine):
         """Those whose gradient may still differ between the ranks: the same list on each."""
         return self.unmanaged(params)
 
+    def keeps_apart(self, params: Sequence[Tensor]) -> bool:
+        trained = [param for param in params if param.requires_grad]
+        return len(self.partners) == 1 and len(self.unaveraged(trained)) == len(trained)
+
     def forget(self) -> None:
         """The window has ended or was dropped."""
 
@@ -149,10 +153,17 @@ class SharedWindow(Window):
         parts = [tallies, self._drift.marks(self._index, scale), tallies[:0] if extra is None else extra]
         tallies, marks, extra = self._ranks.total(torch.cat(parts)).split(list(map(len, parts)))
         self._drift.compare(marks, self._index.defers)
-        self.loss, self.weight, self.overflows, spanned, weighty = tallies
-        following, self._agreed_span = self._divisor(spanned, weighty), self.span
+        self.loss, self.weight, self.overflows, spanned, self._weighty = tallies
+        following, self._agreed_span = self._divisor(spanned, self._weighty), self.span
         self._used, self._agreed = divisor, torch.where(following.isfinite(), following, divisor)
         return super().close(scale / (divisor * size), mean, extra)
+
+    def close_alone(self, scale: Number) -> Totals:
+        assert self._agreed is not None
+        return super().close(on_device(scale, self._index.home) / self._agreed, mean=True)
+
+    def counted(self) -> Number:
+        return self._weighty
 
     def decided(self, decision: Tensor) -> None:
         self._drift.note(decision)
