@@ -184,11 +184,14 @@ class Stepper:
     def step(self, loss: Tensor, weight: float | Tensor = 1.0, **options: Any) -> Report | None:
         """`backward`, and then `flush` if the window is full."""
         try:
+            self._core.stepping = True
             self.backward(loss, weight, **options)
             return self.flush() if self._core.window_is_full else None
         except (KeyboardInterrupt, SystemExit):
             self._core.drop_window()  # wherever it came, or a full window might be left open
             raise
+        finally:
+            self._core.stepping = False
 
     def flush(self) -> Report | None:
         """End the window now, with an update that is applied or skipped. None if it is empty."""

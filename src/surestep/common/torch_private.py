@@ -6,6 +6,7 @@ The `torch._foreach_*` operations are not listed: they are documented, despite t
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
@@ -34,6 +35,22 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 
 # Whether it is all zeros and has no memory, as the gradient of `sgn` is. It cannot be written to.
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
+
+
+def is_alias(tensor: Tensor) -> bool:
+    """Whether another tensor holds its storage. A view that says so, as of a bucket of DDP's, is no alias."""
+    storage = tensor.untyped_storage()  # which is one user more
+    return torch._C._storage_Use_Count(storage._cdata) > 2 and not tensor._is_view()
+
+
+def compiles_cuda_graphs() -> bool:
+    """Whether `torch.compile` may have recorded one, as it does in the mode `reduce-overhead`."""
+    return "torch._inductor.cudagraph_trees" in sys.modules
+
+
+def cards_in_use() -> list[int]:
+    """Those on which this process has a context. Making one takes hundreds of megabytes."""
+    return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
 
 
 def set_version(tensor: Tensor, number: int) -> None:

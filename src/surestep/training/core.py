@@ -50,6 +50,8 @@ _diagnosed: ContextVar[Core | None] = ContextVar("diagnosed", default=None)
 class Core:
     """`Stepper` is the public face of this. The loop, checkpoints and the diagnosis work on it directly."""
 
+    stepping = False  # a backward pass that fills the window is followed at once by the update
+
     def __init__(
         self,
         model: nn.Module,
@@ -172,6 +174,8 @@ class Core:
             self.window.add(loss, weight, self.scaler.scale, options)
         finally:
             self.stats.after_pass()  # activation checkpointing runs the layers again
+        if self.index.graphable and not (self.stepping and self.window_is_full):
+            self.window.own_gradients()
         self.metrics.count(logged, weight, self.index)
 
     @eager

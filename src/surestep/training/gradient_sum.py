@@ -22,6 +22,7 @@ from surestep.optim.adapters import adapt
 from surestep.optim.base import check_shape, parameters
 from surestep.optim.foreign import refuse_per_sample
 from surestep.optim.gradients import grad_of, gradients_of, multiply_gradients, set_gradient
+from surestep.optim.static_buffers import own_gradients
 from surestep.optim.sums import Sums
 from surestep.parallel.ranks import Ranks
 from surestep.training.engines.replicas import average
@@ -85,6 +86,7 @@ class GradientSum:
         self.factor, self._summed, self._closed, self._measured = 1 / scale, False, False, None
         try:
             (loss * scale).backward()
+            own_gradients(parameters(self.optimizer))
         finally:
             if self._sums.held and not self._grads():  # `model.zero_grad()` needs something to show on
                 witness = next(param for param in self._halves() if id(param) in self._sums.held)

@@ -65,6 +65,11 @@ class ParameterIndex:
         self._members = self._members_now(adapters)
         self._traits = self._traits_now()
 
+    @property
+    def graphable(self) -> bool:
+        """Whether gradients may come from a device that replays graphs."""
+        return self.defers or self.device_types != ["cpu"]
+
     def trained(self) -> set[Tensor]:
         """The parameters that were trainable at some update of this stepper."""
         return self._trained_before | self._trainable if self.updated else self._trained_before

@@ -32,6 +32,7 @@ from surestep.errors import listing
 from surestep.kernels.batched import widened
 from surestep.kernels.records import Reason
 from surestep.optim.gradients import grad_of, set_gradient, unalias_gradients
+from surestep.optim.static_buffers import own_gradients
 from surestep.optim.sums import Sums
 from surestep.parallel.shards import is_sharded, local
 from surestep.training.parameter_index import ParameterIndex
@@ -200,6 +201,11 @@ class Window:
         """Take what is in `.grad` now as the window's own."""
         self._seen = list(map(grad_of, self.params))
         self._versions = [version(gradient) for gradient in self._seen if gradient is not None]
+
+    def own_gradients(self) -> None:
+        """Make what is in `.grad` outlast the next replay of a CUDA graph."""
+        if own_gradients(self.params):
+            self.remember()
 
     def put_back(self) -> None:
         """Undo a `zero_grad()` since the last micro-batch."""
