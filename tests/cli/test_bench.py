@@ -1,3 +1,4 @@
+import copy
 import json
 import sys
 
@@ -7,7 +8,7 @@ from typer.testing import CliRunner
 
 import surestep
 from surestep.cli import app
-from surestep.cli.bench import contenders, models, muon, peers, timing
+from surestep.cli.bench import contenders, iterations, models, muon, peers, timing
 
 
 def shapes(model):
@@ -177,3 +178,20 @@ def test_muon_is_timed_against_a_loop_that_makes_the_same_update(monkeypatch):
     assert (result["parameters"], list(result["ms"])) == (12 * 8 * 8, ["surestep", "loop", "torch"])
     assert "muon width 8" in CliRunner().invoke(app, arguments).stdout
     assert CliRunner().invoke(app, [*arguments, "--model", "gpt2"]).exit_code == 2
+
+
+def test_the_loops_of_a_whole_iteration_train_alike():
+    task, rule = iterations.tasks()["tiny-llama"](), contenders.RULES["sgd"]._replace(options={"lr": 0.5})
+    assert len(shapes(task.model)) == 75
+    trained = {name: copy.deepcopy(task) for name in ("surestep", "guarded", "torch")}
+    for name, own in trained.items():
+        iterations.LOOPS[name](own, rule).step()
+        torch.testing.assert_close(own.model.state_dict(), trained["surestep"].model.state_dict())
+    assert not torch.equal(own.model[0].weight, task.model[0].weight)
+
+
+def test_whole_iterations_are_timed_beside_torchs():
+    result = CliRunner().invoke(app, ["bench", "--iterations", "--model", "mlp", "--rounds", "1", "--json"])
+    (timed,) = json.loads(result.stdout)["results"]
+    assert (timed["parameters"], list(timed["ms"])) == (84488, ["surestep", "torch", "guarded", "passes"])
+    assert CliRunner().invoke(app, ["bench", "--iterations", "--dtype", "bf16"]).exit_code == 2

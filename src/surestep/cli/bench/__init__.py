@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import surestep
-from surestep.cli.bench import muon
+from surestep.cli.bench import iterations, muon
 from surestep.cli.bench.cases import DTYPES, hardware, time_case, usual_models
 from surestep.cli.bench.contenders import RULES
 from surestep.cli.bench.host import TENSORS, host_time
@@ -69,8 +69,19 @@ def bench(
         typer.Option("--ema", help="Time what a weight average adds, beside timm's if that is installed."),
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    whole: Annotated[
+        bool,
+        typer.Option("--iterations", help="Time whole iterations through Stepper, against torch's loop."),
+    ] = False,
 ) -> None:
     """Time unscale + check + clip + update against the memory floor and stock torch."""
+    if whole:
+        if optimizer or dtype or against or groups or host or layouts or ema:
+            raise typer.BadParameter(
+                "it takes only --model, --device, --rounds and --json", param_hint="--iterations"
+            )
+        _bench_iterations(model, _device(device), rounds, as_json)
+        return
     if "muon" in map(str.lower, optimizer or []):
         if len(optimizer or []) > 1 or model or dtype or against or groups or host or layouts:
             raise typer.BadParameter(
@@ -133,6 +144,16 @@ def _bench_muon(device: torch.device, rounds: int, as_json: bool) -> None:
         typer.echo(json.dumps({**machine, "native_bf16": fast_at_bf16(device), "results": results}, indent=2))
     else:
         Console().print(_table(machine, results, muon.legend(device)))
+
+
+def _bench_iterations(models: list[str] | None, device: torch.device, rounds: int, as_json: bool) -> None:
+    names = _chosen("--model", models or iterations.tasks(), iterations.tasks())
+    results = [iterations.time_iterations(name, RULES["adamw"], device, rounds) for name in names]
+    machine = _machine(device, rounds)
+    if as_json:
+        typer.echo(json.dumps({**machine, "results": results}, indent=2))
+    else:
+        Console().print(_table(machine, results, iterations.LEGEND))
 
 
 def _bench_host(cases: Iterable[tuple[str, str]], rounds: int, as_json: bool) -> None:
