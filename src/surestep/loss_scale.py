@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Literal
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from surestep.common.scalars import Number, clamp, on_device, where
 from surestep.errors import count, positive
 from surestep.kernels.records import Decision, Reason
+from surestep.kernels.scalars import one_launch
 
 
 @dataclass(frozen=True)
@@ -114,11 +116,23 @@ class Scaler:
             self._follow(self.rule, reason)
 
     def _follow(self, rule: DynamicLossScale, reason: Number) -> None:
-        """Only an overflow of the gradients lowers it: no scale cures a loss that is already not finite."""
-        overflow = reason == Reason.GRADIENT
-        streak = where(overflow, 0.0, self.streak + (reason == Reason.NONE))
-        overflows = self.overflows + overflow
-        grow, back_off = streak >= rule.growth_interval, overflow & (overflows >= rule.hysteresis)
-        scale = where(grow, self.scale * rule.growth_factor, self.scale)
-        scale = clamp(where(back_off, scale * rule.backoff_factor, scale), rule.min_scale, rule.max_scale)
-        self._set(scale, where(grow, 0.0, streak), where(grow, 0.0, overflows))
+        self._set(*_following(reason, self.scale, self.streak, self.overflows, *_numbers_of(rule)))
+
+
+_numbers_of = attrgetter(
+    "growth_factor", "backoff_factor", "growth_interval", "hysteresis", "min_scale", "max_scale"
+)
+
+
+@one_launch
+def _following(
+    reason: Number, scale: Number, streak: Number, overflows: Number, *rule: float
+) -> tuple[Number, Number, Number]:
+    """Only an overflow of the gradients lowers the scale: none cures a loss that is already not finite."""
+    growth, backoff, interval, hysteresis, lowest, highest = rule
+    overflow = reason == Reason.GRADIENT
+    streak, overflows = where(overflow, 0.0, streak + (reason == Reason.NONE)), overflows + overflow
+    grow, back_off = streak >= interval, overflow & (overflows >= hysteresis)
+    scale = where(grow, scale * growth, scale)
+    scale = clamp(where(back_off, scale * backoff, scale), lowest, highest)
+    return scale, where(grow, 0.0, streak), where(grow, 0.0, overflows)

@@ -13,9 +13,11 @@ import surestep
 from surestep.errors import log_once
 from surestep.kernels import choice
 from surestep.kernels.records import Clip, SpikeLimit
+from surestep.loss_scale import Scaler
 from surestep.optim.adapters import adapt
 from surestep.optim.averaging import Average, Averaging
 from surestep.optim.sums import Sums
+from surestep.training import tallies
 from surestep.update import stages
 from tests.kernels.toy_rules import OPERATIONS, FourMoments, NoMoment, OneMoment, rule_of
 from tests.support import fake_gpu
@@ -63,6 +65,13 @@ def launches():
             kernels.decide([], number, 0, Clip(), SpikeLimit(1.0, 4.0, counted, counted))
         for dtype in *DTYPES, torch.float64, torch.int64:
             kernels.restore([torch.ones(3, dtype=dtype)], [torch.ones(3, dtype=dtype)], number.repeat(4))
+        for each in 2.0, number, number.float(), number.long():
+            tallies.added(0.0, 0.0, 0.0, number.float(), each, number.bool())
+        tallies.usable(number.long())
+        tallies.closed(number, number, 0.0, 1.0, number, True)
+        scaler = Scaler("auto", fp16=True)
+        scaler.move(torch.device("cpu"))
+        scaler.follow(number.repeat(4))
     by_types = {(kernel, *(getattr(a, "dtype", type(a)) for a in given)): given for kernel, given in launched}
     return [(kernel, arguments) for (kernel, *_), arguments in by_types.items()]
 
@@ -91,7 +100,9 @@ def promised(kernel, arguments):
 @compiling
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("program", ["measure", "decide", "prepare", "apply", "average", "add", "restore"])
+@pytest.mark.parametrize(
+    "program", ["measure", "decide", "prepare", "apply", "average", "add", "restore", "compute"]
+)
 def test_every_kernel_compiles_to_wide_accesses_and_few_registers(launches, tmp_path, program, capability):
     target, cubin = triton.backends.compiler.GPUTarget("cuda", capability, 32), tmp_path / "kernel.cubin"
     own = [(kernel, arguments) for kernel, arguments in launches if kernel.program.__name__ == program]

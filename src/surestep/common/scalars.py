@@ -1,11 +1,13 @@
 """Single numbers, which are Python floats unless only a GPU knows them. Then they are 0-dim float64 tensors.
 
-Arithmetic that is written with these functions serves both. On floats it costs no torch operation.
+Arithmetic that is written with these functions serves both. On floats it costs no torch operation, and
+`kernels/scalars.py` traces it into one launch for a GPU.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -13,12 +15,15 @@ import torch
 from torch import Tensor
 
 Number = float | Tensor
+Arithmetic = Callable[..., tuple[Any, ...]]  # from numbers to numbers
+
+_PLAIN = int, float  # anything else is a tensor, or a tracer's stand-in for one
 
 
 def where(condition: bool | Tensor, chosen: Number, otherwise: Number) -> Any:
-    if isinstance(condition, Tensor):
-        return torch.where(condition, chosen, otherwise)
-    return chosen if condition else otherwise
+    if isinstance(condition, _PLAIN):
+        return chosen if condition else otherwise
+    return torch.where(condition, chosen, otherwise)
 
 
 def weighted(value: Number, weight: Number) -> Any:
@@ -28,15 +33,15 @@ def weighted(value: Number, weight: Number) -> Any:
 
 def divide(numerator: Number, denominator: Number) -> Number:
     """Not finite where the denominator is 0. Python would raise."""
-    return numerator / denominator if isinstance(denominator, Tensor) or denominator else math.nan
+    return math.nan if isinstance(denominator, _PLAIN) and not denominator else numerator / denominator
 
 
 def is_finite(value: Number) -> bool | Tensor:
-    return value.abs() < math.inf if isinstance(value, Tensor) else math.isfinite(value)
+    return (-math.inf < value) & (value < math.inf)
 
 
 def clamp(value: Number, low: float, high: float) -> Number:
-    return value.clamp(low, high) if isinstance(value, Tensor) else min(max(value, low), high)
+    return min(max(value, low), high) if isinstance(value, _PLAIN) else value.clamp(low, high)
 
 
 def on_device(value: Number, device: torch.device) -> Tensor:

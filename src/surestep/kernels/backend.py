@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from surestep.common.scalars import Arithmetic, Number
 from surestep.kernels.records import NO_LIMIT, Clip, Layout, SpikeLimit
 from surestep.kernels.table import Integers, Table
 from surestep.kernels.tracing.formula import Groups
@@ -26,7 +27,7 @@ class Partials(NamedTuple):
 
 
 class Backend(Protocol):
-    """The three stages of an update, the two passes that a window needs, and the weight average."""
+    """The three stages of an update, what a window needs, and the weight average."""
 
     name: str
 
@@ -84,6 +85,11 @@ class Backend(Protocol):
 
         A factor of 0 adds nothing, even of a gradient that is not finite.
         """
+
+    def compute(
+        self, function: Arithmetic, numbers: Sequence[Number], device: torch.device
+    ) -> tuple[Number, ...]:
+        """Call a `one_launch` function in float64. The results that are tensors are on `device`."""
 
     def restore(self, buffers: Sequence[Tensor], saved: Sequence[Tensor], decision: Tensor) -> None:
         """Restore the saved values: everywhere after a skip, or else where a buffer is not finite."""

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from surestep.common.dtypes import HALF
+from surestep.common.scalars import Arithmetic, Number
+from surestep.common.transfer import send
 from surestep.kernels import reference_wholes
 from surestep.kernels.backend import Partials
 from surestep.kernels.batched import (
@@ -116,6 +118,11 @@ class Reference:
 
     def refuses(self, dtype: torch.dtype) -> str | None:
         return None
+
+    def compute(
+        self, function: Arithmetic, numbers: Sequence[Number], device: torch.device
+    ) -> tuple[Number, ...]:
+        return function(*(send(x, device).double().view(()) if isinstance(x, Tensor) else x for x in numbers))
 
     @torch.no_grad()
     def measure(self, table: Table, factor: float | Tensor, clip: Clip) -> Partials:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
+from surestep.training import tallies
 from surestep.training.parameter_index import ParameterIndex
 
 Batch = TypeVar("Batch")
@@ -30,9 +30,7 @@ def checked_weight(weight: object, index: ParameterIndex) -> float | Tensor:
                 "or detach it if it does count samples"
             )
         if index.defers and weight.device.type == index.home.type:
-            weight = weight.detach().to(index.home, torch.float64)
-            bad = (weight < 0) | weight.isinf()
-            return weight.masked_fill(bad, math.nan)  # which makes the update a skip
+            return tallies.usable(weight.to(index.home))[0]
         weight = weight.item()
     if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
         given = f"a tensor of shape {tuple(weight.shape)}" if isinstance(weight, Tensor) else repr(weight)

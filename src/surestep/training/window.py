@@ -26,15 +26,15 @@ import torch
 from torch import Tensor
 
 from surestep.common.dtypes import HALF
-from surestep.common.scalars import Number, divide, filled_like, is_finite, on_device, weighted, where
+from surestep.common.scalars import Number, filled_like
 from surestep.common.torch_private import version
 from surestep.errors import listing
 from surestep.kernels.batched import widened
-from surestep.kernels.records import Reason
 from surestep.optim.gradients import grad_of, set_gradient, unalias_gradients
 from surestep.optim.static_buffers import own_gradients
 from surestep.optim.sums import Sums
 from surestep.parallel.shards import is_sharded, local
+from surestep.training import tallies
 from surestep.training.parameter_index import ParameterIndex
 
 _REACH = 2.0**32  # how far a divisor may be from that of the sums: far inside fp32's range
@@ -137,11 +137,11 @@ class Window:
         self.overflow, self.span = overflow, float(accumulate) if self.stock_seed else span_of(accumulate)
         self.halves = [param for param in self.params if param.dtype in HALF]  # a frozen one may be thawed
         self.trains_halves = any(param.requires_grad for param in self.halves)
-        self._device = index.home if index.defers else None  # where losses stay, if reading them would wait
+        self._device = index.home if index.defers else None  # where losses go, if reading them would wait
         self._set_tallies(0.0, 0.0, 0.0)
 
     def _set_tallies(self, loss: float, weight: float, overflows: float) -> None:
-        self.loss: Number = loss if self._device is None else on_device(loss, self._device)
+        self.loss: Number = loss
         self.weight: Number = weight
         self.overflows: Number = overflows
 
@@ -167,11 +167,8 @@ class Window:
                 unalias_gradients(self.params)
                 multiply(list(map(grad_of, self.params)), self.divisor / self.sums_divisor)
             self.divisor = self.sums_divisor
-        empty = self.weight == 0
-        factor = where(empty, 1.0, divide(self.divisor, scale * self.weight if mean else scale))
-        veto = where(is_finite(self.loss), empty * Reason.EMPTY, Reason.LOSS)
-        veto = where(self.overflows > 0, Reason.GRADIENT, veto)
-        return Totals(factor, veto, divide(self.loss, self.weight), self.weight, self.micro_batches, extra)
+        factor, veto, loss = tallies.closed(self.loss, self.weight, self.overflows, self.divisor, scale, mean)
+        return Totals(factor, veto, loss, self.weight, self.micro_batches, extra)
 
     def close_alone(self, scale: Number) -> Totals:
         """`close`, for the mean over this rank's own micro-batches. It makes no collective."""
@@ -355,8 +352,12 @@ class Window:
                 param.grad = None
 
     def _tally(self, loss: Tensor, weight: float | Tensor) -> None:
-        value = loss.item() if self._device is None else loss.detach().to(self._device).double().view(())
-        self.loss = self.loss + weighted(value, weight)
-        self.weight = self.weight + weight
-        if self.overflow is not None:
-            self.overflows = self.overflows + (self.overflow & (weight != 0))
+        value: Number
+        overflow: Number = 0.0 if self.overflow is None else self.overflow
+        if self._device is None:
+            value, overflow = loss.item(), float(overflow)
+        else:
+            value = loss.detach().to(self._device)
+        self.loss, self.weight, self.overflows = tallies.added(
+            self.loss, self.weight, self.overflows, value, weight, overflow
+        )

@@ -14,12 +14,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import driver
 
+from surestep.common.scalars import Arithmetic, Number
 from surestep.common.transfer import refuse_capture, send
 from surestep.kernels.backend import Partials
 from surestep.kernels.choice import fall_back, partition
 from surestep.kernels.gpu import common, norms, updates, wholes
 from surestep.kernels.gpu.codegen import code_for, terms_for
-from surestep.kernels.gpu.launcher import INTERPRETED, Kernel, stream_of
+from surestep.kernels.gpu.launcher import INTERPRETED, POINTERS, Kernel, stream_of
+from surestep.kernels.gpu.scalars import traced
 from surestep.kernels.memory import PLAIN_TYPES
 from surestep.kernels.records import GRADIENT, NO_LIMIT, PLAIN, Clip, Decision, Layout, SpikeLimit
 from surestep.kernels.table import CHUNK, Integers, Shape, Table, addresses, doubles, size_of
@@ -233,6 +235,21 @@ class GPU:
         shape, device = table.shape, table.shape.device
         pointers, kernel = _upload(table.pointers(), device), _adding(PLAIN[table.column(GRADIENT)[0].dtype])
         kernel.launch(device, _blocks(shape), self._chunks(shape), pointers, _number(factor, device))
+
+    def compute(
+        self, function: Arithmetic, numbers: Sequence[Number], device: torch.device
+    ) -> tuple[Number, ...]:
+        if not all(type(each) in PLAIN_TYPES for each in numbers if isinstance(each, Tensor)):
+            return fall_back("a loss of a tensor subclass").compute(function, numbers, device)
+        kernel, sources = traced(function, len(numbers))
+        given = [_number(each, device) for each in numbers]
+        unknown = {at for at, each in enumerate(given) if isinstance(each, Tensor)}
+        found = torch.empty(len(sources), dtype=torch.float64, device=device)
+        readable = (x.double() if isinstance(x, Tensor) and x.dtype not in POINTERS else x for x in given)
+        kernel.launch(device, 1, found, *readable)
+        known = function(*(math.nan if at in unknown else each for at, each in enumerate(given)))
+        results = zip(sources, found.unbind(), known, strict=True)
+        return tuple(theirs if source & unknown else ours for source, theirs, ours in results)
 
     def restore(self, buffers: Sequence[Tensor], saved: Sequence[Tensor], decision: Tensor) -> None:
         for (device, dtype), members in partition(map(_restorable, buffers, saved)):

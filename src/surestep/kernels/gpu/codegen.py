@@ -16,6 +16,7 @@ _IMPORTS = """\
 import triton
 import triton.language as tl
 from surestep.kernels.gpu.codegen import power
+from surestep.kernels.gpu.common import number
 """
 _JIT = "@triton.jit\n"
 
@@ -90,3 +91,14 @@ def terms_for(formula: Formula, stage: int) -> ModuleType:
     lines = [*formula.switch_source(body), f"return {tuple_source(results.values())}"]
     terms = function_source("terms(weight, gradient, moments, constants)", lines)
     return module_from(f"{_IMPORTS}\n{_JIT}{terms}")
+
+
+def scalar_code(arguments: list[Node], results: list[Node]) -> ModuleType:
+    """A module with `compute(out, *arguments)`, which stores the results. An argument is as for `number`."""
+    names = [f"given{at}" for at in range(len(arguments))]
+    printer = Printer(_NUMBERS | {"literal": "tl.full((), {}, tl.float64)"}, {})
+    for argument, name in zip(arguments, names, strict=True):
+        printer.assign(argument, f"number({name})")
+    stores = [f"tl.store(out + {at}, {name})" for at, name in enumerate(printer.compute(*results))]
+    compute = function_source(f"compute(out, {', '.join(names)})", [*printer.lines, *stores])
+    return module_from(f"{_IMPORTS}\n{_JIT}{compute}")

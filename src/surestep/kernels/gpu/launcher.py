@@ -25,7 +25,7 @@ INTERPRETED = not isinstance(common.number, triton.JITFunction)
 
 Argument = Tensor | float | None
 
-_POINTERS = {torch.int64: "*i64", torch.float32: "*fp32", torch.float64: "*fp64"}
+POINTERS = {torch.int64: "*i64", torch.float32: "*fp32", torch.float64: "*fp64"}
 _DOUBLE, _BITS = struct.Struct("d"), struct.Struct("q")
 
 
@@ -40,7 +40,7 @@ def _packed(argument: Argument) -> Tensor | int | None:
 
 def _type(argument: Argument) -> str:
     if isinstance(argument, Tensor):
-        return _POINTERS[argument.dtype]
+        return POINTERS[argument.dtype]
     return "constexpr" if argument is None else "i64"
 
 
