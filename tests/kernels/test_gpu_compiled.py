@@ -16,7 +16,7 @@ from surestep.kernels.records import Clip, SpikeLimit
 from surestep.loss_scale import Scaler
 from surestep.optim.adapters import adapt
 from surestep.optim.averaging import Average, Averaging
-from surestep.optim.sums import Sums
+from surestep.optim.sums import NarrowSums, Sums
 from surestep.training import tallies
 from surestep.update import stages
 from tests.kernels.toy_rules import OPERATIONS, FourMoments, NoMoment, OneMoment, rule_of
@@ -42,6 +42,7 @@ def launches():
             param.grad = torch.ones_like(param)
             for factor in 1.0, number:
                 sums.add([param], factor)
+                NarrowSums().add([param], factor)
             for kind, held in product([ADAMW, ADAM, SGD, SGD.variant()], ({}, sums.held)):
                 sources = [adapt(kind.make([param])).gather(held)]
                 stages.apply(sources, number.repeat(4), deferred=True)
@@ -94,7 +95,9 @@ def promised(kernel, arguments):
         return accesses(constants[0]) + 2, 2, 72
     if name == "measure":
         return accesses(constants[0]) * (8 if arguments[-1] is None else 2), 0, 80
-    return (accesses(constants[0]) + 2, 2, 72) if name == "add" else (0, 0, 80)
+    if name == "add":
+        return accesses(constants[0]) + accesses(constants[1]), accesses(constants[1]), 72
+    return 0, 0, 80
 
 
 @compiling

@@ -83,7 +83,8 @@ class Backend(Protocol):
     def add(self, table: Table, factor: float | Tensor) -> None:
         """Add `factor` times a column of gradients into a column of sums, or overwrite those tagged 1.
 
-        A factor of 0 adds nothing, even of a gradient that is not finite.
+        A factor of 0 adds nothing, even of a gradient that is not finite. Sums in bf16 are rounded
+        stochastically, with the noise of step 0. Their tags also hold twice the row's seed.
         """
 
     def compute(

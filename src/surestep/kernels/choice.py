@@ -123,13 +123,19 @@ def partition(keys: Iterable[Any]) -> Iterable[tuple[Any, list[int]]]:
     return members.items()
 
 
-_recent: deque[tuple[Any, Traits, list[Shape]]] = deque(maxlen=8)
+Recent = deque[tuple[Any, Traits, list[Shape]]]  # the last results of `shapes`
+
+_recent: Recent = deque(maxlen=8)
 
 
-def shapes(*columns: Sequence[Tensor]) -> list[Shape]:
-    """Split rows of tensors into as few tables as can be: one for each back end, device and dtype."""
+def shapes(*columns: Sequence[Tensor], recent: Recent | None = None) -> list[Shape]:
+    """Split rows of tensors into as few tables as can be: one for each back end, device and dtype.
+
+    A caller with many different lists keeps a `recent` for each, or they would push one another out.
+    """
+    recent = _recent if recent is None else recent
     key, tensors = (forced(), len(columns)), list(chain(*columns))
-    candidates = [(known, found) for known_key, known, found in tuple(_recent) if known_key == key]
+    candidates = [(known, found) for known_key, known, found in tuple(recent) if known_key == key]
     for known, found in candidates:
         if known.surely_fit(tensors):
             return found
@@ -141,5 +147,5 @@ def shapes(*columns: Sequence[Tensor]) -> list[Shape]:
         check_storage(tensor)
     keys = ((serving(*row), row[0].device, row[0].dtype) for row in zip(*columns, strict=True))
     found = [Shape(kind[0], members, columns[0]) for kind, members in partition(keys)]
-    _recent.appendleft((key, Traits(tensors), found))
+    recent.appendleft((key, Traits(tensors), found))
     return found

@@ -21,6 +21,7 @@ Update = Callable[[Tensor, Tensor, Moments, Options, float], Tensor]
 
 # The dtypes that kernels read and write, by the name of the format that stores them as they are.
 PLAIN = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+SUMS = {torch.float32: "fp32", torch.bfloat16: "bf16_stochastic"}  # the formats of a window's sums
 
 
 # What the back ends must agree on, and checkpoints depend on. `formats.py` defines how each is used.

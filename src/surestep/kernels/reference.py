@@ -112,6 +112,14 @@ def _average(table: Table, weight: str, column: int, rate: float) -> None:
                 torch.where(average.isfinite(), average, value, out=average)
 
 
+def _add_stochastically(gradient: Tensor, total: Tensor, tag: int, factor: float) -> None:
+    x = torch.zeros_like(total, dtype=torch.float32) if tag & 1 else total.float()
+    if factor:
+        x.add_(scaled([gradient], factor)[0])
+    seed = torch.full((), tag >> 1, dtype=torch.int32, device=total.device)
+    store("bf16_stochastic", x, total, None, noise_for(total, seed, torch.zeros_like(seed)))
+
+
 class Reference:
     name = "reference"
     defers = False
@@ -203,6 +211,10 @@ class Reference:
 
     def add(self, table: Table, factor: float | Tensor) -> None:
         gradients, totals = table.column(0), table.column(1)
+        if totals[0].dtype == torch.bfloat16:
+            for row in zip(gradients, totals, np.asarray(table.tags).tolist(), strict=True):
+                _add_stochastically(*row, float(factor))
+            return
         factor, fresh = float(factor), list(compress(totals, np.broadcast_to(table.tags, len(totals))))
         if factor and len(fresh) == len(totals) and all(each.layout == torch.strided for each in gradients):
             torch._foreach_copy_(fresh, list(gradients))  # fewer passes than zeroing and adding

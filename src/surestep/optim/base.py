@@ -73,12 +73,14 @@ class MasterOptimizer(Optimizer):
         return Sums()
 
     def _widened(self, held: Held) -> Held:
-        """`held`, with an fp32 copy of every half gradient that it lacks."""
-        self._wide_gradients.clear()
-        lacking = [(p, p.grad) for p in parameters(self) if p.dtype in HALF and id(p) not in held]
-        wide = {id(p): g for p, g in lacking if g is not None and g.dtype == torch.float32}  # by `grad_dtype`
-        self._wide_gradients.add(param for param, _ in lacking if id(param) not in wide)
-        return {**held, **wide, **self._wide_gradients.held}
+        """`held`, with the gradient of every half parameter in fp32."""
+        found = [(p, held.get(id(p), p.grad)) for p in parameters(self) if p.dtype in HALF]
+        wide = {id(p): g for p, g in found if g is not None and g.dtype not in HALF}
+        if lacking := [(p, g) for p, g in found if g is not None and g.dtype in HALF]:
+            self._wide_gradients.clear()
+            self._wide_gradients.add_pairs(lacking)
+            wide |= self._wide_gradients.held
+        return {**held, **wide}
 
     def _master(self, param: Tensor) -> Tensor | None:
         """The master in fp32, which is stale wherever the weight has been written since."""

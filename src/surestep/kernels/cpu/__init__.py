@@ -15,7 +15,7 @@ from surestep.kernels.cpu import programs, wholes
 from surestep.kernels.cpu.compiler import target
 from surestep.kernels.cpu.formats import NARROW
 from surestep.kernels.cpu.launcher import for_each_row, launch
-from surestep.kernels.records import GRADIENT, PLAIN, Clip, Decision, Layout
+from surestep.kernels.records import GRADIENT, PLAIN, SUMS, Clip, Decision, Layout
 from surestep.kernels.reference import Reference
 from surestep.kernels.table import Table, doubles
 from surestep.kernels.tracing.formula import Groups
@@ -80,7 +80,7 @@ class CPU(Reference):
         return Partials(torch.from_numpy(sums), shape.chunks[:, 0])
 
     def add(self, table: Table, factor: float | Tensor) -> None:
-        program = programs.add(PLAIN[table.column(GRADIENT)[0].dtype])
+        program = programs.add(PLAIN[table.column(GRADIENT)[0].dtype], SUMS[table.column(1)[0].dtype])
         launch(program, table.pointers(), table.shape, np.array([float(factor)]))
 
 

@@ -195,17 +195,18 @@ def count_step() -> Any:
 
 
 @cache
-def add(gradient: str) -> Any:
-    """Add a gradient to its sum. `shared` has the factor, and a row's tag says to overwrite the sum."""
-    load = FORMATS[gradient].load
+def add(gradient: str, into: str) -> Any:
+    """Add a gradient to its sum. `shared` has the factor. A tag is twice a seed, plus 1 to overwrite."""
+    load, (load_sum, store_sum) = FORMATS[gradient].load, FORMATS[into]
 
     def run(row: Any, start: int, stop: int, shared: Any, out: Any) -> None:
-        g_at, sum_at, fresh, factor = row[0], row[1], row[2], shared[0]
+        g_at, sum_at, fresh, factor = row[0], row[1], row[2] & 1, shared[0]
+        key = key_for(row[2] >> 1, 0.0)
 
         def block(at: Block) -> None:
-            before = zeros() if fresh else load_fp32(sum_at, 0, at)
+            before = zeros() if fresh else load_sum(sum_at, 0, at)
             after = before + load(g_at, 0, at) * factor if factor != 0 else before
-            store_fp32(after, sum_at, 0, at, 0)
+            store_sum(after, sum_at, 0, at, noise_for(key, at))
 
         tail = stop - (stop - start) % LANES
         for i in range(start, tail, LANES):
@@ -213,4 +214,4 @@ def add(gradient: str) -> Any:
         if tail < stop:
             block(Block(tail, stop - tail, False))
 
-    return program(run, f"add_{gradient}")
+    return program(run, f"add_{gradient}_{into}")

@@ -23,7 +23,7 @@ from surestep.kernels.gpu.codegen import code_for, terms_for
 from surestep.kernels.gpu.launcher import INTERPRETED, POINTERS, Kernel, stream_of
 from surestep.kernels.gpu.scalars import traced
 from surestep.kernels.memory import PLAIN_TYPES
-from surestep.kernels.records import GRADIENT, NO_LIMIT, PLAIN, Clip, Decision, Layout, SpikeLimit
+from surestep.kernels.records import GRADIENT, NO_LIMIT, PLAIN, SUMS, Clip, Decision, Layout, SpikeLimit
 from surestep.kernels.table import CHUNK, Integers, Shape, Table, addresses, doubles, size_of
 from surestep.kernels.tracing.formula import Formula, Groups
 
@@ -77,8 +77,8 @@ def _adding_up(layout: Layout, columns: int, stage: int) -> Kernel:
 
 
 @cache
-def _adding(gradient: str) -> Kernel:
-    return Kernel(updates.add, gradient)
+def _adding(gradient: str, into: str) -> Kernel:
+    return Kernel(updates.add, gradient, into)
 
 
 @cache
@@ -233,7 +233,8 @@ class GPU:
 
     def add(self, table: Table, factor: float | Tensor) -> None:
         shape, device = table.shape, table.shape.device
-        pointers, kernel = _upload(table.pointers(), device), _adding(PLAIN[table.column(GRADIENT)[0].dtype])
+        pointers = _upload(table.pointers(), device)
+        kernel = _adding(PLAIN[table.column(GRADIENT)[0].dtype], SUMS[table.column(1)[0].dtype])
         kernel.launch(device, _blocks(shape), self._chunks(shape), pointers, _number(factor, device))
 
     def compute(

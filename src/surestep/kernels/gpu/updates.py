@@ -152,29 +152,40 @@ def average(
 
 
 @triton.jit
-def _add(row: tl.tuple, factor: tl.tensor, i: tl.tensor, mask: tl.tensor, G: tl.constexpr) -> None:
-    gradient, total, fresh = row
+def _add(
+    row: tl.tuple,
+    factor: tl.tensor,
+    start: tl.tensor,
+    i: tl.tensor,
+    mask: tl.tensor,
+    G: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    gradient, total, tag = row
     x = load(G, gradient, 0, i, mask) * factor.to(tl.float32)
     if factor == 0:
         x = tl.zeros_like(x)
-    if fresh == 0:
-        x += load("fp32", total, 0, i, mask)
-    store("fp32", x, total, 0, i, mask)
+    if (tag & 1) == 0:
+        x += load(S, total, 0, i, mask)
+    noise = 0
+    if S != "fp32":
+        noise = noise_for(key_for(tag >> 1, tl.zeros_like(tag)), start, i)
+    store(S, x, total, 0, i, mask, start, noise)
 
 
 @triton.jit
-def add(chunks: tl.tensor, table: tl.tensor, factor: tl.tensor, G: tl.constexpr) -> None:
-    """One program for each block. A row is a gradient, its sum, and whether to overwrite the sum."""
+def add(chunks: tl.tensor, table: tl.tensor, factor: tl.tensor, G: tl.constexpr, S: tl.constexpr) -> None:
+    """One program for each block. A row is a gradient, its sum, and twice a seed plus 1 to overwrite."""
     owner, start, left = locate(chunks, tl.program_id(0), BLOCK)
     if left > 0:
         row, gain = read(table + 3 * owner, 3), number(factor)
         if ((row[0] | row[1]) % 16 == 0) & (left >= BLOCK):
-            _add(row, gain, start + tl.arange(0, BLOCK), None, G)
+            _add(row, gain, start, start + tl.arange(0, BLOCK), None, G, S)
         else:
             for offset in range(0, BLOCK, BLOCK // 4):
                 if offset < left:
                     i = offset + tl.arange(0, BLOCK // 4)
-                    _add(row, gain, start + i, i < left, G)
+                    _add(row, gain, start + offset, start + i, i < left, G, S)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from surestep.common.dtypes import HALF
 from surestep.common.names import group_names, parameter_names
 from surestep.common.torch_private import mark_stepped, sparse_values
 from surestep.errors import log_once
+from surestep.kernels.batched import widened
 from surestep.kernels.choice import shapes
 from surestep.kernels.records import Clip, Decision
 from surestep.kernels.table import Table
@@ -146,13 +147,17 @@ class Adapter:
     def apply(self, gradients: GradientTables, decision: Tensor) -> None:
         """Update the weights. Unless `gradients.fused`, the caller has seen that the decision is to apply."""
         read, params = Decision.read(decision), self.parameters()
-        narrow = [p for p in params if id(p) not in gradients.held and getattr(p.grad, "dtype", None) in HALF]
-        held = self._true_gradients(gradients.held, read, without=set(map(id, narrow)))
+        found = zip(params, gradients_of(params, gradients.held), strict=True)
+        narrow = {id(p): each for p, each in found if each is not None and each.dtype in HALF}
+        held = self._true_gradients(gradients.held, read, without=narrow)
+        unchanged = read.multiplier == 1 and read.limit == math.inf
         for param in params:
-            if param.dtype in HALF and id(param) in held:
+            if param.dtype in HALF and id(param) in held and id(param) not in narrow:
                 _round_into_grad(param, held[id(param)], read)
-        for param in narrow if read.multiplier != 1 or read.limit < math.inf else ():
-            _round_into_grad(param, None, read)  # one at a time, since it takes an fp32 copy
+            elif id(param) in narrow and not (unchanged and narrow[id(param)] is param.grad):
+                true = widened(narrow[id(param)].detach())  # one at a time, since it is an fp32 copy
+                multiply_gradients([param], {id(param): true}, read.multiplier, read.limit)
+                _round_into_grad(param, true, read)
         self.optimizer.step()
 
     @torch.no_grad()
@@ -225,12 +230,8 @@ class Adapter:
 
 
 @torch.no_grad()
-def _round_into_grad(param: Tensor, true: Tensor | None, decision: Decision) -> None:
-    """Give a half parameter without a master its true gradient, rounded once. None makes it from `.grad`."""
-    if true is None:
-        assert param.grad is not None
-        true = param.grad.float().coalesce() if param.grad.is_sparse else param.grad.float()
-        multiply_gradients([param], {id(param): true}, decision.multiplier, decision.limit)
+def _round_into_grad(param: Tensor, true: Tensor, decision: Decision) -> None:
+    """Give a half parameter without a master its true gradient, rounded once."""
     if decision.norm > (largest := torch.finfo(param.dtype).max):
         entries = sparse_values(true) if true.is_sparse else shards.local(true)
         if (entries.abs() > largest).any():

@@ -72,7 +72,7 @@ def _flat(param: Tensor, gradient: Tensor | None) -> Tensor:
     if gradient is None:
         return param.new_zeros(param.numel(), dtype=wide(param.dtype))
     # The product gives the values ordinary strides. `to_dense` drops a single one that has stride 0.
-    return ((gradient * 1).to_dense() if gradient.is_sparse else gradient).flatten()
+    return ((gradient * 1).to_dense() if gradient.is_sparse else gradient).flatten().to(wide(param.dtype))
 
 
 def _batches(params: Sequence[Tensor]) -> Iterator[list[int]]:
