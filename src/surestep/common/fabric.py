@@ -5,9 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 from torch import nn
+
+from surestep.common.contexts import Context
 
 FABRIC_MODULES = "lightning.fabric.wrappers", "lightning_fabric.wrappers"
 
@@ -25,13 +28,19 @@ def fabric_scalers(model: nn.Module) -> list[Any]:
     return [getattr(vars(wrapper)["_strategy"].precision, "scaler", None) for wrapper in wrappers]
 
 
-def allow_backward(stack: ExitStack) -> None:
-    """Until `stack` closes, do as `fabric.backward` does. In mixed precision any other backward raises."""
-    for name in FABRIC_MODULES:
-        if module := sys.modules.get(name):
-            flags = vars(module)
-            stack.callback(flags.update, _in_fabric_backward=flags.get("_in_fabric_backward", False))
-            flags["_in_fabric_backward"] = True
+def backward_allowed() -> list[Context]:
+    """Contexts that do as `fabric.backward` does. In mixed precision any other backward raises."""
+    return list(map(_in_backward, filter(None, map(sys.modules.get, FABRIC_MODULES))))
+
+
+@contextmanager
+def _in_backward(module: ModuleType) -> Iterator[None]:
+    flags = vars(module)
+    before, flags["_in_fabric_backward"] = flags.get("_in_fabric_backward", False), True
+    try:
+        yield
+    finally:
+        flags["_in_fabric_backward"] = before
 
 
 @contextmanager

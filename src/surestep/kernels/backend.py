@@ -38,7 +38,7 @@ class Backend(Protocol):
         """Why this machine cannot run the kernels on a dtype that they are written for."""
 
     def measure(self, table: Table, factor: float | Tensor, clip: Clip) -> Partials:
-        """Read a column of gradients, which are true gradients when multiplied by `factor`."""
+        """Read a table's first column: gradients, which are the true ones when multiplied by `factor`."""
 
     def decide(
         self,

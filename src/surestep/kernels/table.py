@@ -83,6 +83,10 @@ class Shape:
         starts = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * CHUNK
         return np.stack([owners, starts, np.minimum(starts + CHUNK, self.sizes[owners])], axis=1)
 
+    @cached_property
+    def owners(self) -> Integers:
+        return self.chunks[:, 0]
+
 
 class Table(NamedTuple):
     """Rows of tensors for one launch. The tensors of a row are alike in shape, but for a step count.
@@ -100,10 +104,6 @@ class Table(NamedTuple):
         column = self.columns[index]
         assert column is not None
         return column
-
-    def first_column(self) -> Table:
-        known = None if self.known is None else self.known.take((0, -1), axis=1)
-        return Table(self.shape, self.columns[:1], self.tags, known)
 
     def with_column(self, column: Sequence[Tensor]) -> Table:
         known = None if self.known is None else np.insert(self.known, -1, addresses(column), axis=1)

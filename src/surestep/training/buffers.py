@@ -8,6 +8,7 @@ counts as constant until it differs from its copy. From then on it is copied for
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from surestep.kernels.records import Decision
 _LARGE = 1 << 20  # elements. The copy of a larger constant is kept on the CPU
 _EXACT = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 _INEXACT = torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128
+
+_is_written = attrgetter("written")
 
 
 def _can_restore(buffer: Any) -> bool:
@@ -187,7 +190,7 @@ class OtherBuffers:
 
     def restore(self, decision: Tensor) -> None:
         """Put the copies back after a skip, and otherwise only over what is spoilt. Then copy again."""
-        if not (written := [each for each in self._buffers if each.written]):
+        if not (written := list(filter(_is_written, self._buffers))):
             return
         clones: dict[Tensor, Tensor] = {}
         for each in written:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from surestep.common.fabric import allow_backward
+from surestep.common.contexts import Context, together
+from surestep.common.fabric import backward_allowed
 from surestep.common.quantized import quantized
 from surestep.common.scalars import on_device
 from surestep.common.signals import uninterrupted
@@ -111,19 +112,24 @@ class Core:
 
     @contextmanager
     def forward(self, last: bool = False) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self._before_forward():
-                self._enter_forward(stack, last or self.window.micro_batches + 1 >= self.accumulate)
+        if not self._before_forward():
             yield
-
-    def _enter_forward(self, stack: ExitStack, last: bool) -> None:
-        if torch.is_grad_enabled() and not self.holds_average:
-            stack.push(self._after_forward)
-            stack.enter_context(self.metrics.forward())
-            for context in self.engine.forward(last):
-                stack.enter_context(context)
-        for kind in self.index.device_types if self.precision.autocast else ():
-            stack.enter_context(torch.autocast(kind, self.precision.autocast))
+            return
+        dtype = self.precision.autocast
+        casts = [torch.autocast(kind, dtype) for kind in self.index.device_types] if dtype else []
+        if not torch.is_grad_enabled() or self.holds_average:
+            with together(casts):
+                yield
+            return
+        outer, self.metrics.in_forward, finished = self.metrics.in_forward, True, False
+        try:
+            last = last or self.window.micro_batches + 1 >= self.accumulate
+            with together([*self.engine.forward(last), *casts]):
+                yield
+            finished = True
+        finally:
+            self.metrics.in_forward = outer
+            self._after_forward(finished)
 
     @eager
     def _before_forward(self) -> bool:
@@ -141,9 +147,9 @@ class Core:
         return True
 
     @eager
-    def _after_forward(self, error: type[BaseException] | None, *_: object) -> None:
+    def _after_forward(self, finished: bool) -> None:
         self.stats.after_pass()
-        if error and not self.window.micro_batches:
+        if not (finished or self.window.micro_batches):
             self.stats.undo()
 
     def log(self, values: dict[str, Any]) -> None:
@@ -397,10 +403,9 @@ class Core:
             _diagnosed.reset(token)
             self.scaler.scale, self.window.overflow, self.window.seed = before
 
-    def without_autocast(self) -> ExitStack:
+    def without_autocast(self) -> Context:
         """An enclosing region would change the dtypes of a backward pass, or of Muon's products."""
-        stack = ExitStack()
-        allow_backward(stack)  # every backward pass of ours runs in here
+        contexts = backward_allowed()  # every backward pass of ours runs in here
         for kind in filter(torch.is_autocast_enabled, self.index.autocast_types):
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        return stack
+            contexts.append(torch.autocast(kind, enabled=False))
+        return together(contexts)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -56,24 +55,15 @@ class Metrics:
         self.pending: dict[str, Number] = {}
         self._sums: Sums = {}
         self._exchange = exchange_for(ranks)
-        self._in_forward = False
+        self.in_forward = False  # one with gradients, inside which `no_grad` does not mean evaluation
 
     def log(self, values: Mapping[str, Any], muted: Callable[[], bool]) -> None:
         """`torch.compile` traces this without a graph break. What it logs during backward, `count` drops."""
         checked = checked_values(values)
         if not torch.compiler.is_compiling() and (muted() or running_node() is not None):
             return
-        if torch.is_grad_enabled() or self._in_forward:
+        if torch.is_grad_enabled() or self.in_forward:
             self.pending.update(checked)
-
-    @contextmanager
-    def forward(self) -> Iterator[None]:
-        """A forward pass with gradients, inside which `no_grad` does not mean evaluation."""
-        before, self._in_forward = self._in_forward, True
-        try:
-            yield
-        finally:
-            self._in_forward = before
 
     def count(self, values: Mapping[str, Number], weight: Number, index: ParameterIndex) -> None:
         """Add a micro-batch after its backward pass. `values` is what was pending before that pass."""

@@ -32,7 +32,7 @@ def checked_weight(weight: object, index: ParameterIndex) -> float | Tensor:
         if index.defers and weight.device.type == index.home.type:
             return tallies.usable(weight.to(index.home))[0]
         weight = weight.item()
-    if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
+    if not (isinstance(weight, (float, int, Real)) and 0 <= float(weight) < math.inf):
         given = f"a tensor of shape {tuple(weight.shape)}" if isinstance(weight, Tensor) else repr(weight)
         raise ValueError(
             f"weight={given}: must be one finite number, not negative: the samples or tokens of the loss"

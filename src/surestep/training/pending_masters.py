@@ -33,5 +33,6 @@ class PendingMasters:
                 weight.copy_(torch.where(untouched, master, weight.to(wide(weight.dtype))))
 
     def finish(self) -> None:
-        self.apply()
-        self._waiting = []
+        if self._waiting:
+            self.apply()
+            self._waiting = []

@@ -61,7 +61,7 @@ class RunningStats:
 
     def after_pass(self) -> None:
         """Don't mistake the pass's writes for the user's edits. Instance norms and compiled layers write."""
-        self._versions, self._awaiting_model = self._versions_now(), False
+        self._versions, self._awaiting_model = self._versions_now() if self.buffers else [], False
         self.others.note_writes()
 
     def close(self, decision: Tensor, suspect: bool = False) -> None:

@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 
 from surestep.common.dtypes import HALF
-from surestep.common.scalars import Number, filled_like
+from surestep.common.scalars import Number, filled_like, on_device
 from surestep.common.torch_private import version
 from surestep.errors import listing
 from surestep.kernels.batched import widened

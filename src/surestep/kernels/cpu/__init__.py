@@ -42,7 +42,7 @@ class CPU(Reference):
         limit = np.array([clip.value / float(factor)])
         # Backwards, so that the update starts on the gradients that the cache still holds.
         launch(program, table.pointers(), table.shape, limit, sums.reshape(-1), backwards=True)
-        return Partials(torch.from_numpy(sums), table.shape.chunks[:, 0])
+        return Partials(torch.from_numpy(sums), table.shape.owners)
 
     def apply(
         self, table: Table, layout: Layout, groups: Groups, decision: Tensor, ema_rate: float = 0.0
@@ -77,7 +77,7 @@ class CPU(Reference):
         if not by.reason:
             program = wholes.add_up(layout, len(table.columns), stage)
             launch(program, table.pointers(), shape, shared, sums.reshape(-1))
-        return Partials(torch.from_numpy(sums), shape.chunks[:, 0])
+        return Partials(torch.from_numpy(sums), shape.owners)
 
     def add(self, table: Table, factor: float | Tensor) -> None:
         program = programs.add(PLAIN[table.column(GRADIENT)[0].dtype], SUMS[table.column(1)[0].dtype])

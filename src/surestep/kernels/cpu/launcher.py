@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numba
@@ -150,6 +150,11 @@ def launch(
 def for_each_row(
     program: Any, pointers: Integers, shared: Doubles = _NOTHING, out: Doubles = _NOTHING
 ) -> None:
-    rows = np.zeros((len(pointers), 3), np.int64)
-    rows[:, 0] = np.arange(len(pointers))
-    _loop(False)(program.address, pointers, rows, shared, out, False, 1)
+    _loop(False)(program.address, pointers, _empty_chunks(len(pointers)), shared, out, False, 1)
+
+
+@lru_cache(maxsize=64)
+def _empty_chunks(rows: int) -> Integers:
+    chunks = np.zeros((rows, 3), np.int64)
+    chunks[:, 0] = np.arange(rows)
+    return chunks

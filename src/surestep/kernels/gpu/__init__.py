@@ -162,13 +162,13 @@ class GPU:
         if clip.norm_type not in _NORMS:
             return fall_back(f"norms with norm_type={clip.norm_type:g}").measure(table, factor, clip)
         shape, device = table.shape, table.shape.device
-        pointers = _upload(table.pointers(), device)
+        pointers = _upload(table.pointers().take(GRADIENT, axis=1), device)
         sums = torch.empty(len(shape.chunks), 2, dtype=torch.float64, device=device)
         clamped = clip.value < math.inf and clip.norm < math.inf
         limit = (_number(factor, device), float(clip.value)) if clamped else (None, None)
         kernel = _measuring(PLAIN[table.column(GRADIENT)[0].dtype], _NORMS[clip.norm_type])
         kernel.launch(device, len(shape.chunks), self._chunks(shape), pointers, sums, *limit)
-        return Partials(sums, shape.chunks[:, 0])
+        return Partials(sums, shape.owners)
 
     def decide(
         self,
@@ -229,7 +229,7 @@ class GPU:
             sums,
         )
         _adding_up(layout, len(table.columns), stage).launch(device, _blocks(shape), *arguments)
-        return Partials(sums.sum(1), shape.chunks[:, 0])
+        return Partials(sums.sum(1), shape.owners)
 
     def add(self, table: Table, factor: float | Tensor) -> None:
         shape, device = table.shape, table.shape.device

@@ -68,7 +68,7 @@ def _chunk(
 @triton.jit
 def measure(
     chunks: tl.tensor,
-    table: tl.tensor,
+    addresses: tl.tensor,
     sums: tl.tensor,
     factor: tl.tensor,
     bound: tl.tensor,
@@ -78,7 +78,7 @@ def measure(
     """One program for each chunk. `bound` is that of clipping by value, or None if no norm follows that."""
     chunk = tl.num_programs(0) - 1 - tl.program_id(0)  # backwards: the update starts on what L2 still holds
     owner, start, left = locate(chunks, chunk, CHUNK)
-    address = tl.load(table + 2 * owner)
+    address = tl.load(addresses + owner)
     limit = None if bound is None else (number(bound) / number(factor)).to(tl.float32)
     if (address % 16 == 0) & (left >= CHUNK):
         whole, clipped = _chunk(address, start, left, limit, FORMAT, NORM, True)

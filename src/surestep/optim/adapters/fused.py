@@ -46,7 +46,7 @@ class FusedAdapter(MasterAdapter):
         if not self.takes_requests():
             return super().gather(held)
         sharded, prepared = placed(self.parameters()), self.optimizer._prepare(held)
-        columns = [table.first_column() for table, _ in prepared.tables]
+        columns = [table for table, _ in prepared.tables]
         reusable = None if step_is_hooked(self.optimizer) else prepared
         return GradientTables(self, held, prepared.present, columns, sharded, True, reusable)
 
