@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from surestep.optim import storage
 from surestep.optim.fused import Fused, Group
+from surestep.optim.gradients import Held
 from surestep.optim.plan import Prepared
 from surestep.optim.storage import State
 from surestep.optim.wholes import Wholes
@@ -46,12 +47,24 @@ class CustomOptimizer(Fused):
         }
         super().__init__(params, defaults)
 
+    def _norm_pools(self) -> list[int] | None:
+        """For a rule that clips: a number for each group. `gradient.norm()` spans those of one number."""
+        return None
+
+    def _prepare(self, held: Held, whole: Optimizer | None = None) -> Prepared:
+        if whole is not None and self._norm_pools() is not None:
+            raise ValueError(
+                f"optimizer: {type(self).__name__} clips by the norm of all its gradients, and under ZeRO it "
+                "sees only this rank's; turn its own clip off, and use clip_norm"
+            )
+        return super()._prepare(held, whole)
+
     def _apply(self, prepared: Prepared, decision: Tensor, *rest: Any, **named: Any) -> None:
         if not any(layout.formula.wholes for _, layout in prepared.tables):
             super()._apply(prepared, decision, *rest, **named)
             return
         options = self._rule_options(self.param_groups)
-        wholes = Wholes(self, prepared, self._rule.variants(options), options, decision)
+        wholes = Wholes(self, prepared, self._rule.variants(options), options, decision, self._norm_pools())
         super()._apply(wholes.prepared, decision, *rest, **named)
         wholes.store_scalars()
 

@@ -18,7 +18,7 @@ from surestep.common.transfer import send
 from surestep.kernels.records import WEIGHT, Layout
 from surestep.kernels.table import Table
 from surestep.kernels.tracing.formula import Groups, sums_of
-from surestep.kernels.tracing.graph import SIZE, Node, node
+from surestep.kernels.tracing.graph import GRADIENT, SIZE, Node, node
 from surestep.kernels.tracing.rule import Variant
 from surestep.optim.base import parameters
 from surestep.optim.fused import Group
@@ -108,6 +108,20 @@ def _join_shards(parts: list[_Part], params: list[Tensor], stage: int, sums: lis
         column.copy_(send(total[members, at], column.device))
 
 
+def _pool_norms(parts: list[_Part], pools: list[int]) -> None:
+    """Give each tensor the squared gradient norm of its whole pool. `pools` has a number for each."""
+    squares = node("squares", GRADIENT)
+    parts = [part for part in parts if squares in part.layout.formula.wholes]
+    device = next((part.device for part in parts if part.device.type != "cpu"), torch.device("cpu"))
+    # A mask and a plain sum, since a GPU's `index_add_` has no fixed order.
+    numbers = np.unique(pools)[:, None]
+    masks = [_sent(numbers == part.table.shape.pick(pools), device) for part in parts]
+    pairs = list(zip(parts, masks, strict=True))
+    totals = sum(send(part.column(squares), device).where(mask, 0).sum(1, True) for part, mask in pairs)
+    for part, mask in pairs:
+        part.column(squares).copy_(send(torch.where(mask, totals, 0).sum(0), part.device))
+
+
 class Wholes:
     """Runs the passes. `prepared` is then ready to be applied, and `store_scalars` ends the update."""
 
@@ -119,6 +133,7 @@ class Wholes:
         variants: list[Variant],
         options: list[Group],
         decision: Tensor,
+        pools: list[int] | None = None,
     ) -> None:
         params = list(compress(parameters(optimizer), prepared.present))
         pairs = zip(prepared.tables, prepared.groups, strict=True)
@@ -136,6 +151,9 @@ class Wholes:
                 part.add_up(stage, decision)
             if shards.any_sharded(params):
                 _join_shards(parts, params, stage, sums)
+            if pools is not None and stage == 1:
+                of_each = [n for n, g in zip(pools, optimizer.param_groups, strict=True) for _ in g["params"]]
+                _pool_norms(parts, list(compress(of_each, prepared.present)))
         self._scalars = [each for part in parts for each in part.new_scalars(decision)]
         self.prepared = prepared._replace(
             tables=[(part.table, part.layout) for part in parts],
