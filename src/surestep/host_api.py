@@ -23,12 +23,21 @@ from surestep.checkpoint.trainer import TrainerCheckpoint
 from surestep.common.containers import leaves, map_leaves
 from surestep.common.dtypes import HALF
 from surestep.common.quantized import quantized
-from surestep.common.torch_private import REPLICATE, RunningNorm, eager, enclosing_ddp
+from surestep.common.torch_private import (
+    REPLICATE,
+    RunningNorm,
+    after_backward,
+    eager,
+    enclosing_ddp,
+    move_storage,
+)
 from surestep.errors import count, listing, log, log_once, positive
+from surestep.kernels.rules.decay import with_l2
 from surestep.loss_scale import LossScale, Scaler, rule_of
+from surestep.optim.adam import check_betas
 from surestep.optim.adapters import Adapter, adapt_all
 from surestep.optim.base import laid_out_like, refuse_shared
-from surestep.optim.fused import Group, check_range
+from surestep.optim.fused import Fused, Group, check_range
 from surestep.optim.gradients import edited_as_grad, nan_as_zero
 from surestep.optim.interception import method_around
 from surestep.optim.namesakes import NAMESAKES, OPTIMIZER_TYPES, swap_for_fused
@@ -37,7 +46,7 @@ from surestep.optim.scaled_gradients import ScaledGradients
 from surestep.report import Report, cause
 from surestep.stepper import Stepper, core_of
 from surestep.training.ema import EMA, ema_of
-from surestep.training.engines.ddp import unwrapped_for_cast
+from surestep.training.engines.ddp import given_to_steppers, unwrapped_for_cast
 from surestep.training.engines.replicas import average_gradients
 from surestep.training.gradient_sum import GradientSum, Judgement
 from surestep.training.leftovers import Leftovers
@@ -68,7 +77,9 @@ __all__ = [  # noqa: RUF022
     "OPTIMIZER_TYPES",
     "method_around",
     "laid_out_like",
+    "Fused",
     "Group",
+    "with_l2",
     # Casting a model and its arguments
     "precision_named",
     "as_module",
@@ -79,12 +90,14 @@ __all__ = [  # noqa: RUF022
     "HALF",
     # Replicas
     "average_gradients",
+    "given_to_steppers",
     # Checks and messages, worded as surestep's own
     "check_options",
     "LossScale",
     "count",
     "positive",
     "check_range",
+    "check_betas",
     "refuse_shared",
     "cause",
     "log",
@@ -92,6 +105,8 @@ __all__ = [  # noqa: RUF022
     # Private names of torch's
     "eager",
     "enclosing_ddp",
+    "after_backward",
+    "move_storage",
     "RunningNorm",
     "REPLICATE",
 ]

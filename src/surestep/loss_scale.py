@@ -115,6 +115,11 @@ class Scaler:
             reason = decision[0].to(self._device) if self._device else Decision.read(decision).reason
             self._follow(self.rule, reason)
 
+    def record(self, overflow: bool) -> None:
+        """`follow`, for a check that someone else has made."""
+        if self.rule is not None:
+            self._follow(self.rule, Reason.GRADIENT if overflow else Reason.NONE)
+
     def _follow(self, rule: DynamicLossScale, reason: Number) -> None:
         self._set(*_following(reason, self.scale, self.streak, self.overflows, *_numbers_of(rule)))
 

@@ -203,3 +203,19 @@ def test_a_distributed_checkpoint_names_its_files(tmp_path):
     index = dcp.FileSystemReader(tmp_path / "inner").read_metadata()
     (name,) = torch_private.stored_files(index, into="inner")
     assert name.startswith("inner/__0_") and (tmp_path / name).exists()
+
+
+def test_a_callback_runs_when_every_gradient_has_arrived():
+    a, b, seen = parameter(), parameter(), []
+    loss = a + 2 * b
+    loss.register_hook(lambda _: torch_private.after_backward(lambda: seen.append((a.grad, b.grad))))
+    loss.backward()
+    assert seen == [(1, 2)]
+
+
+def test_a_moved_storage_takes_its_aliases_along_and_keeps_its_memory_alive():
+    param, memory = parameter([0.0, 0.0]), torch.arange(4.0)
+    torch_private.move_storage(param.detach(), memory.untyped_storage()[8:16])
+    memory += 1
+    del memory
+    assert param.tolist() == [3, 4]

@@ -14,7 +14,7 @@ from torch import nn
 from surestep.common.torch_private import REPLICATE
 from surestep.errors import log_once
 from surestep.integrations.apex import amp, fp16_utils, normalization, parallel
-from tests.support.apex import LEVELS, fresh_amp, normed, point, scales, update  # noqa: F401
+from tests.support.apex import LEVELS, backward, fresh_amp, normed, point, scales, update  # noqa: F401
 from tests.support.steppers import INF, Point
 from tests.support.tensors import assert_same
 
@@ -247,3 +247,24 @@ def test_converted_batch_norms_keep_their_parameters_and_stay_fp32():
     for option in "channel_last", "fuse_relu":
         with pytest.raises(ValueError, match=f"{option}=True"):
             parallel.SyncBatchNorm(4, **{option: True})
+
+
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy])
+def test_at_o1_a_half_tensor_from_a_hook_works_in_a_layer_outside_forward(duplicate):
+    model, seen = duplicate(amp.initialize(normed(), opt_level="O1")), []
+    model[2].register_forward_hook(lambda _, __, output: seen.append(output))
+    model(torch.randn(3, 4))
+    assert seen[0].dtype == FP16
+    for found in model[3](seen[0]), model[3](input=seen[0]):
+        assert_same(found, nn.functional.linear(seen[0].float(), model[3].weight, model[3].bias))
+    found.sum().backward()
+    assert model[0].weight.grad is not None
+
+
+def test_at_o2_a_decay_too_small_for_the_weight_works_through_the_gradient():
+    model, optimizer = point("O2", start=1, loss_scale=1)
+    backward(model(0), optimizer)
+    for param in amp.master_params(optimizer):
+        param.grad.add_(param.detach(), alpha=2**-14)
+    optimizer.step()
+    assert optimizer.state_dict()["state"][0]["master"].item() == 1 - 2**-14

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from surestep.integrations.apex import __main__ as launcher
-from surestep.integrations.apex import amp, optimizers
+from surestep.integrations.apex import amp, amp_C, optimizers
 from tests.support.apex import fresh_amp, installer  # noqa: F401
 from tests.support.ranks import LOOPBACK
 from tests.support.steppers import flat
@@ -33,6 +33,14 @@ def test_the_imports_of_published_scripts_work(installer):
         "from apex.normalization.fused_layer_norm import FusedLayerNorm\n"
         "from apex.optimizers import FusedAdam, FusedSGD, NpuFusedAdamW\n"
         "from apex.parallel import DistributedDataParallel, SyncBatchNorm, convert_syncbn_model\n"
+        "import amp_C, apex_C\n"
+        "from apex.contrib import xentropy\n"
+        "from apex.contrib.clip_grad import clip_grad_norm_\n"
+        "from apex.contrib.combine_tensors import combine_npu\n"
+        "from apex.contrib.optimizers import FP16_Optimizer\n"
+        "from apex.optimizers import FP16_Optimizer, FusedLAMB, NpuFusedSGD, npu_fused_bert_adam\n"
+        "from apex.optimizers.npu_fused_adam import NpuFusedAdam\n"
+        "from apex.parallel.distributed import flat_dist_call\n"
         "from apex.parallel.LARC import LARC\n",
         names,
     )
@@ -40,11 +48,10 @@ def test_the_imports_of_published_scripts_work(installer):
     assert import_module("apex") is names["apex"] and names["apex"].amp.initialize is amp.initialize
     assert names["FusedAdam"] is optimizers.FusedAdam and names["to_python_float"](torch.ones(1)) == 1
     assert all(find_spec(name).name == name for name in ("apex", "apex.amp", "apex.optimizers"))
-    assert find_spec("apex.contrib") is None and not names["multi_tensor_applier"].available
-    with pytest.raises(RuntimeError, match="CUDA kernels"):
-        names["multi_tensor_applier"](None, None, [])
-    with pytest.raises(ImportError, match="FusedLAMB"):
-        exec("from apex.optimizers import FusedLAMB")
+    assert find_spec("apex.mlp") is None and not names["multi_tensor_applier"].available
+    assert names["amp_C"].multi_tensor_scale is amp_C.multi_tensor_scale
+    with pytest.raises(ImportError, match="NpuFusedAdamP"):
+        exec("from apex.optimizers import NpuFusedAdamP")
 
 
 @pytest.mark.parametrize("imported_first", [False, True])
@@ -53,9 +60,10 @@ def test_the_other_parts_of_a_real_apex_stay_reachable(installer, tmp_path, impo
         "__init__.py": "from . import optimizers\nversion = 'real'",
         "contrib/__init__.py": "from apex import version",
         "multi_tensor_apply/__init__.py": "multi_tensor_applier = 'real'",
-        "optimizers/__init__.py": "from .fused_adam import FusedAdam\nfrom .fused_lamb import FusedLAMB",
+        "optimizers/__init__.py": "from .fused_adam import FusedAdam\nfrom .other import Other",
         "optimizers/fused_adam.py": "FusedAdam = 'real'",
-        "optimizers/fused_lamb.py": "from apex.multi_tensor_apply import multi_tensor_applier as FusedLAMB",
+        "optimizers/other.py": "from apex.multi_tensor_apply import multi_tensor_applier as Other",
+        "../amp_C.py": "multi_tensor_scale = 'real'",
     }
     for name, text in files.items():
         (tmp_path / "apex" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -66,14 +74,16 @@ def test_the_other_parts_of_a_real_apex_stay_reachable(installer, tmp_path, impo
     installer()
     apex = import_module("apex")
     assert apex.optimizers.FusedAdam is optimizers.FusedAdam and apex.amp.scale_loss is amp.scale_loss
-    assert apex.optimizers.FusedLAMB == apex.contrib.version == "real"
+    assert (
+        apex.optimizers.Other == apex.contrib.version == import_module("amp_C").multi_tensor_scale == "real"
+    )
     assert apex.multi_tensor_apply.multi_tensor_applier == "real" and not hasattr(apex, "absent")
 
 
 SCRIPT = """
 import multiprocessing, sys
 
-import torch
+import amp_C, torch
 from apex import amp, parallel
 
 if __name__ == "__main__":

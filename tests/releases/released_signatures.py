@@ -108,12 +108,13 @@ def breaks(old, new, where=""):
 
 
 def _extends(old, new):
-    """Only keyword-only parameters with defaults may follow the old ones."""
+    """Only keyword-only parameters with defaults may follow the old ones, which may gain a default."""
     if "**" in old and "**" not in new:
         return False
     old, new = ([each for each in listed if each != "**"] for listed in (old, new))
     added = new[len(old) :]
-    return new[: len(old)] == old and all(each.startswith("KEYWORD_ONLY") and "=" in each for each in added)
+    kept = len(new) >= len(old) and all(a in (b, b.partition("=")[0]) for a, b in zip(old, new, strict=False))
+    return kept and all(each.startswith("KEYWORD_ONLY") and "=" in each for each in added)
 
 
 _RULES = {"parameters": _extends, "bases": lambda old, new: {*old} <= {*new}}

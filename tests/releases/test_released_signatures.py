@@ -36,6 +36,7 @@ A, B, C = "POSITIONAL_OR_KEYWORD a", "POSITIONAL_OR_KEYWORD b=1", "KEYWORD_ONLY 
     [
         ([A, B, "**"], True),
         ([A, B, C, "**"], True),
+        ([f"{A}=0", B, "**"], True),
         ([A, B, "KEYWORD_ONLY c", "**"], False),
         ([A, B], False),
         ([A, "**"], False),

@@ -36,12 +36,19 @@ def fresh_amp(monkeypatch):
         monkeypatch.setattr(amp._amp_state, name, value)
 
 
+@pytest.fixture(autouse=True)
+def uncompiled(request, monkeypatch):
+    """Each variant of a rule takes seconds to compile, so only the tests that ask for a back end do that."""
+    if "backend" not in request.fixturenames:
+        monkeypatch.setenv("SURESTEP_BACKEND", "reference")
+
+
 @pytest.fixture
 def installer(monkeypatch):
     """`install`, which is undone after the test."""
     monkeypatch.setattr(sys, "path", [*sys.path])
     yield install
-    for name in [name for name in sys.modules if name.partition(".")[0] == "apex"]:
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("apex", "amp_C", "apex_C")]:
         del sys.modules[name]
 
 

@@ -190,6 +190,18 @@ def reset_reducer(wrapper: nn.parallel.DistributedDataParallel) -> None:
     wrapper.reducer._reset_state()
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Inside a hook: call this when the running backward pass has delivered all its gradients."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def move_storage(tensor: Tensor, memory: torch.UntypedStorage) -> None:
+    """Point the tensor, and every alias of it, at other memory of the same size. Nothing is copied."""
+    if not hasattr(memory, "_swap_data_ptr_"):
+        raise RuntimeError(f"torch {torch.__version__} cannot move a tensor with its aliases; upgrade it")
+    cast(Any, tensor.untyped_storage())._swap_data_ptr_(memory)
+
+
 def enclosing_ddp() -> nn.parallel.DistributedDataParallel | None:
     """The wrapper whose forward pass is running."""
     return nn.parallel.DistributedDataParallel._active_ddp_module

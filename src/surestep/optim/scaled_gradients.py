@@ -118,6 +118,10 @@ class ScaledGradients:
                 param.grad = None if gradient is None else (gradient * scale).to(param.dtype)
             self._aside.clear()
 
+    def assume(self, scale: float) -> None:
+        """In place of `scale`, after a backward pass that someone else has scaled."""
+        self._scale = scale
+
     @torch.no_grad()
     def unscale(self) -> None:
         """Make `.grad` the true gradient again."""

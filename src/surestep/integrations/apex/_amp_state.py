@@ -6,13 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch import Tensor
+
 from surestep import DynamicLossScale
 from surestep.host_api import Scaler, positive
 from surestep.integrations.apex._options import DISABLED, Options
 
+__all__ = ["LossScaler"]
+
 
 class LossScaler:
     """The scale of one loss. Scripts read `loss_scale()`, and write `_loss_scale` to start elsewhere."""
+
+    checked = False  # the script has called `update_scale` since the last backward pass
+    _overflow_buf: Tensor | None = None
 
     def __init__(self, rule: float | DynamicLossScale) -> None:
         self.rule = rule
@@ -33,6 +40,20 @@ class LossScaler:
     @property
     def _unskipped(self) -> int:
         return int(self.scaler.streak)
+
+    def update_scale(self) -> bool:
+        """For a script that checks for itself: follow the flag in `_overflow_buf`, and return it."""
+        overflow, self.checked = self._overflow_buf is not None and bool(self._overflow_buf), True
+        self.scaler.record(overflow)
+        return overflow
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Apex's own scaler is in the checkpoints of its `FP16_Optimizer`, and is unpickled as this."""
+        if "scaler" in state:
+            vars(self).update(state)
+            return
+        LossScaler.__init__(self, DynamicLossScale() if state["dynamic"] else state["_loss_scale"])
+        self.load({"loss_scale": state["_loss_scale"], "unskipped": state["_unskipped"]})
 
     def onward(self) -> float | DynamicLossScale:
         """The rule, starting from the scale as it is now."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import reduce, wraps
 from typing import Any, TypeVar, cast
 
@@ -21,7 +21,29 @@ class _Switch(threading.local):  # as autocast's own is
     off = False
 
 
-switch = _Switch()
+class _Everywhere(threading.local):
+    """`amp.init`'s autocast region, which lasts until its handle is deactivated."""
+
+    region: torch.autocast | None = None
+
+    def start(self) -> None:
+        if self.region is None:
+            device = torch.accelerator.current_accelerator(check_available=True)
+            # Without the cache, which would serve the old weights after an update.
+            self.region = torch.autocast(device.type if device else "cpu", torch.float16, cache_enabled=False)
+            self.region.__enter__()
+
+    def stop(self) -> None:
+        if self.region is not None:
+            self.region.__exit__(None, None, None)
+            self.region = None
+
+    def paused(self) -> AbstractContextManager[None]:
+        """For an update, which autocast is not meant for."""
+        return nullcontext() if self.region is None else _without_autocast()
+
+
+switch, everywhere = _Switch(), _Everywhere()
 
 
 def is_float(value: Any) -> bool:

@@ -31,10 +31,15 @@ from surestep.host_api import (
     method_around,
 )
 from surestep.integrations.apex._amp_state import LossScaler, amp_state
+from surestep.integrations.apex._casts import everywhere
+from surestep.integrations.apex._combined import Combined
 from surestep.integrations.apex._ddp import unsynced
 from surestep.integrations.apex._options import Options
 
 MAX_SKIPS = 50
+
+# Methods that Apex gives an optimizer and scripts call. Masters are made, and weights written, without them.
+_IDLE = "_amp_lazy_init", "_lazy_init_maybe_master_weights", "_master_params_to_model_params"
 
 drivers: WeakSet[Driver] = WeakSet()
 
@@ -59,6 +64,8 @@ class Driver:
 
     options: Options
     scalers: list[LossScaler]
+    alone = False  # it has not been through `amp.initialize`, and shares no scale with those that have
+    lazy_init_called = True  # Apex makes its masters late, and scripts hurry that before they load
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self._adapter = optimizer, adapter_for(optimizer)
@@ -68,19 +75,24 @@ class Driver:
         self.unsynced = False  # the last backward pass was under DDP's `no_sync`
         self.unchecked: LossScaler | None = None  # of gradients whose check was put off
         self._culprits: list[str] | None = None  # of an overflow since the last step
-        self._pending = False  # `scale_loss` has run since the last step
+        self.pending = 0  # how often `scale_loss` has run since the last step
         self._outcome: Outcome | None = None
         self._skips = 0
         self._old: dict[str, Callable[..., Any]] = {}
-        self._replace("step", self._step, transparent=lambda: not self._pending)
+        self._replace("step", self._step, transparent=lambda: not self.pending)
         if not self._adapter.keeps_masters:  # its own state dict would lack them
             for name in "state_dict", "load_state_dict":
                 self._replace(name, partial(self._with_masters, name))
-        vars(optimizer)["_amp_stash"] = self
+        self._combined = Combined(self.adapter, self._settle)
+        idle = dict.fromkeys(_IDLE, lambda: None)
+        added = self._combined.methods() | idle
+        vars(optimizer).update(added, _amp_stash=self)
         drivers.add(self)
 
-    def configure(self, model: nn.Module, options: Options, scalers: list[LossScaler]) -> None:
-        self.options, self.scalers = options, scalers
+    def configure(
+        self, model: nn.Module, options: Options, scalers: list[LossScaler], alone: bool = False
+    ) -> None:
+        self.options, self.scalers, self.alone = options, scalers, alone
         self._model, self._stats, self._watched = model, RunningStats(), 0
         self._watch()
         given, narrows = adapter_for(self.optimizer), options.cast_model_type in HALF
@@ -112,13 +124,39 @@ class Driver:
             self.gradients.hide_overflow()
         self.gradients.scale(scaler.loss_scale(), whole=delayed or self.unsynced)
         self._stats.before_backward()
-        self.open, self._pending, self.unchecked = True, True, scaler
+        self.open, self.unchecked, scaler.checked = True, scaler, False
+        self.pending += 1
+
+    def assume_scaled(self, scaler: LossScaler) -> None:
+        """In place of `scale_loss`, for a backward pass that the script has scaled."""
+        self.gradients.assume(scaler.loss_scale())
+        self.unchecked, self.pending, self._culprits = scaler, 1, None
 
     def after_backward(self, delayed: bool) -> None:
         self.open, self.unsynced = False, unsynced(self.parameters())
         self._stats.after_pass()
         if not delayed:
             self.gradients.unscale()
+            self._combined.after_backward()
+
+    def _settle(self) -> None:
+        if self.open:
+            raise RuntimeError(
+                "inside amp.scale_loss the gradients are scaled; combine or clip them afterwards"
+            )
+        self.gradients.unscale()
+
+    @property
+    def skipping(self) -> bool:
+        return self._culprits is not None
+
+    def forget_overflow(self) -> None:
+        self._culprits = None
+
+    @property
+    def all_fp32_from_fp16_params(self) -> list[Tensor]:
+        """Apex's name for the masters, whose `.grad` scripts clear. Here the half parameters have that."""
+        return [param for param in self.parameters() if param.dtype in HALF and param.requires_grad]
 
     def skip_next_step(self, culprits: list[str]) -> None:
         self._culprits = self._culprits or culprits
@@ -158,8 +196,9 @@ class Driver:
             """The old `step`, with the script's arguments."""
             results.append(old(*args, **kwargs, **more))
 
-        with self._old_methods(step=method_around(self.optimizer, old, call, lambda: True)) as adapter:
-            if self._pending:
+        step = method_around(self.optimizer, old, call, lambda: True)
+        with self._old_methods(step=step) as adapter, everywhere.paused():
+            if self.pending:
                 self._update(adapter)
             else:  # the gradients are not amp's: a `Stepper` may be at work, which has made its own checks
                 adapter.optimizer.step()
@@ -169,10 +208,11 @@ class Driver:
 
     def _update(self, adapter: Adapter) -> None:
         self.gradients.unscale()
-        if (scaler := self.unchecked) is not None:
+        if (scaler := self.unchecked) is not None and not scaler.checked:
             check([self], scaler)
+        self.unchecked = None
         earlier, culprits = self._outcome, self._culprits
-        self._outcome, self._culprits, self._pending, self.unsynced = None, None, False, False
+        self._outcome, self._culprits, self.pending, self.unsynced = None, None, 0, False
         self.gradients.spend()
         if earlier is not None:  # read one update late, so that nothing waits for a GPU
             self._count(None if earlier.applied else earlier.culprits)

@@ -10,20 +10,29 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-_SHIM = str(Path(__file__).with_name("_shim"))
+_SHIM, _FALLBACK = (str(Path(__file__).with_name(name)) for name in ("_shim", "_fallback"))
+
+_NVIDIA = "adagrad", "adam", "lamb", "novograd", "sgd"
+_ASCEND = "adadelta", "adam", "adamw", "lamb", "rmsprop", "rmsprop_tf", "sgd"
 
 # Each of Apex's modules, parents first, and the one of ours that serves it.
 _MODULES = {
     "apex": None,
     "apex.amp": "amp",
+    "apex.amp.scaler": "_amp_state",
+    "apex.contrib": None,
+    "apex.contrib.clip_grad": "contrib.clip_grad",
+    "apex.contrib.combine_tensors": "contrib.combine_tensors",
+    "apex.contrib.optimizers": "contrib.optimizers",
+    "apex.contrib.xentropy": "contrib.xentropy",
     "apex.fp16_utils": "fp16_utils",
-    "apex.multi_tensor_apply": "_multi_tensor",
+    "apex.multi_tensor_apply": "multi_tensor_apply",
     "apex.normalization": "normalization",
     "apex.normalization.fused_layer_norm": "normalization",
     "apex.optimizers": "optimizers",
-    "apex.optimizers.fused_adam": "optimizers",
-    "apex.optimizers.fused_sgd": "optimizers",
-    "apex.optimizers.npu_fused_adamw": "optimizers",
+    **{f"apex.optimizers.fused_{name}": "optimizers" for name in _NVIDIA},
+    **{f"apex.optimizers.npu_fused_{name}": "optimizers" for name in _ASCEND},
+    "apex.optimizers.npu_fused_bert_adam": "optimizers.npu_fused_bert_adam",
     "apex.parallel": "parallel",
     "apex.parallel.distributed": "parallel",
     "apex.parallel.LARC": "_larc",
@@ -77,7 +86,7 @@ def install() -> None:
     if isinstance(sys.modules.get("apex"), _Facade):
         return
     sys.modules.pop("apex", None)
-    sys.path[:] = [entry for entry in sys.path if entry != _SHIM]
+    sys.path[:] = [entry for entry in sys.path if entry not in (_SHIM, _FALLBACK)]
     for name, ours in _MODULES.items():
         parent, _, child = name.rpartition(".")
         real = PathFinder.find_spec(name, sys.modules[parent].__path__) if parent else find_spec(name)
@@ -86,4 +95,4 @@ def install() -> None:
         sys.modules[name] = _Facade(name, ours, real)
         if parent:
             setattr(sys.modules[parent], child, sys.modules[name])
-    sys.path.insert(0, _SHIM)
+    sys.path[:] = [_SHIM, *sys.path, _FALLBACK]

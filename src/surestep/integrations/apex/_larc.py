@@ -12,10 +12,11 @@ from surestep.host_api import adapter_for, positive
 __all__ = ["LARC"]
 
 
-def _shared(name: str) -> Any:
-    """Asked for each time, since loading a state replaces the inner optimizer's."""
+def shared(inner: str, name: str) -> Any:
+    """A property for an attribute of a wrapper's inner optimizer, which loading a state replaces."""
     return property(
-        lambda self: getattr(self.optim, name), lambda self, value: setattr(self.optim, name, value)
+        lambda self: getattr(getattr(self, inner), name),
+        lambda self, value: setattr(getattr(self, inner), name, value),
     )
 
 
@@ -26,7 +27,7 @@ class LARC(Optimizer):
     neither the decay nor the ratio.
     """
 
-    param_groups, state, defaults = map(_shared, ("param_groups", "state", "defaults"))
+    param_groups, state, defaults = (shared("optim", name) for name in ("param_groups", "state", "defaults"))
 
     def __init__(
         self, optimizer: Optimizer, trust_coefficient: float = 0.02, clip: bool = True, eps: float = 1e-8

@@ -18,6 +18,13 @@ from surestep.integrations.apex._casts import floats_to, is_float, switch
 from surestep.integrations.apex._ddp import notice_forward
 from surestep.integrations.apex._options import Options
 
+# The layers that refuse a half input while their weights are fp32.
+_STRICT = (
+    *(nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase),
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    *(nn.LayerNorm, nn.GroupNorm, nn.PReLU),
+)
+
 
 class Forward:
     """Stands in for a model's `forward`, since trainers also call that directly, past any hook.
@@ -99,6 +106,17 @@ def _widened(leaf: Any) -> Any:
     return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALF else leaf
 
 
+def _widen_strays(layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    """At O1 a half tensor may leave `forward`, as through a hook, and meet an fp32 layer without autocast."""
+    for given in (*args, *kwargs.values()):
+        if isinstance(given, Tensor) and given.dtype in HALF:
+            if torch.is_autocast_enabled(given.device.type):
+                return None
+            if getattr(next(layer.parameters(), None), "dtype", None) == torch.float32:
+                return map_leaves((args, kwargs), _widened)
+    return None
+
+
 def _buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
     return list(module.named_buffers(recurse=False, remove_duplicate=False))
 
@@ -160,4 +178,9 @@ def prepare(model: nn.Module, options: Options, outputs: torch.dtype | None) -> 
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):  # it takes no hook, and is saved as it is
                 module.register_state_dict_post_hook(_save_in_fp32)
+    if options.patch_torch_functions:
+        for module in model.modules():
+            if isinstance(module, _STRICT) and not hasattr(module, "_amp_widens"):
+                module.register_forward_pre_hook(_widen_strays, with_kwargs=True)
+                vars(module)["_amp_widens"] = True
     Forward(model, options, outputs).attach()

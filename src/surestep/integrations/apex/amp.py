@@ -26,6 +26,7 @@ from surestep.integrations.apex._casts import (
 )
 from surestep.integrations.apex._ddp import averaging
 from surestep.integrations.apex._driver import Driver, check, driver_of, drivers
+from surestep.integrations.apex._handle import Handle
 from surestep.integrations.apex._options import DISABLED, flag, float_dtype, options_for, scale_rule
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "disable_casts",
     "float_function",
     "half_function",
+    "init",
     "initialize",
     "load_state_dict",
     "master_params",
@@ -102,9 +104,28 @@ def initialize(
     if trained or not amp_state.loss_scalers:
         amp_state.loss_scalers = scalers
         for driver in drivers:  # earlier optimizers share the new scales, unless those would not suit them
-            if driver.scalers[0].rule == rule and len(driver.scalers) <= len(scalers):
+            if not driver.alone and driver.scalers[0].rule == rule and len(driver.scalers) <= len(scalers):
                 driver.scalers = scalers
     return returned
+
+
+def init(
+    enabled: bool = True,
+    loss_scale: float | str = "dynamic",
+    enable_caching: bool = True,
+    verbose: bool = False,
+    allow_banned: bool = False,
+) -> Handle:
+    """Apex's first interface: put the rest of this thread under fp16 autocast, and return a handle.
+
+    `enable_caching` and `verbose` change nothing. Which functions are banned is autocast's choice.
+    """
+    if allow_banned:
+        raise ValueError(
+            "allow_banned=True: autocast cannot allow them; use binary_cross_entropy_with_logits, "
+            "or amp.register_float_function(torch.nn.functional, 'binary_cross_entropy')"
+        )
+    return Handle(scale_loss, flag("enabled", enabled), loss_scale, verbose)
 
 
 def _listed(optimizers: Any) -> list[Any]:
@@ -166,7 +187,7 @@ def scale_loss(
         for other in [driver for driver in drivers if not driver.open]:
             other.gradients.set_aside(but=trained)
             # Apex's masters never get what another optimizer's loss leaves.
-            stack.callback(other.gradients.put_back, drop=other.options.master_weights)
+            stack.callback(other.gradients.put_back, drop=other.options.master_weights and not other.alone)
         with averaging(trained):
             yield scaled
     # Ranks that have not shared their gradients could disagree about an overflow, and so about the scale.

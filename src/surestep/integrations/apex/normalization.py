@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-__all__ = ["FusedLayerNorm", "FusedRMSNorm"]
+__all__ = ["FusedLayerNorm", "FusedLayerNormAffineFunction", "FusedRMSNorm"]
 
 
 class _ApexArguments(nn.Module):
@@ -26,3 +26,17 @@ class FusedLayerNorm(_ApexArguments, nn.LayerNorm):
 
 class FusedRMSNorm(_ApexArguments, nn.RMSNorm):
     """torch's `RMSNorm`, with Apex's default `eps`. `memory_efficient` changes nothing."""
+
+
+class FusedLayerNormAffineFunction:
+    @staticmethod
+    def apply(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        normalized_shape: Any,
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        """torch's `layer_norm`, with Apex's order of arguments."""
+        return nn.functional.layer_norm(input, normalized_shape, weight, bias, eps)

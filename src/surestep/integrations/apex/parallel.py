@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from surestep.host_api import positive
-from surestep.integrations.apex._ddp import follow, notice_forward
+from surestep.host_api import eager, given_to_steppers, positive
+from surestep.integrations.apex._ddp import Passes, followed
 from surestep.integrations.apex._larc import LARC
+from surestep.integrations.apex.apex_C import flatten, unflatten
 
 __all__ = [
     "LARC",
@@ -18,6 +21,9 @@ __all__ = [
     "SyncBatchNorm",
     "convert_syncbn_model",
     "create_syncbn_process_group",
+    "flat_dist_call",
+    "flatten",
+    "unflatten",
 ]
 
 
@@ -36,9 +42,9 @@ def _average_in_fp32(group, bucket):  # type: ignore[no-untyped-def]  # DDP reje
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """As Apex's, it averages the gradients and leaves each rank its own buffers from the first pass on.
 
-    `delay_allreduce` allows a pass that leaves parameters unused. `allreduce_trigger_params`,
-    `num_allreduce_streams`, `gradient_predivide_factor` and `prof` change how Apex reaches the same average,
-    and nothing here.
+    Layers may be unused, frozen later, or used only by the loss. `delay_allreduce` also allows that to change
+    from pass to pass. `allreduce_trigger_params`, `num_allreduce_streams`, `gradient_predivide_factor` and
+    `prof` change how Apex reaches the same average, and nothing here.
     """
 
     def __init__(
@@ -73,11 +79,51 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.broadcast_buffers = False
         if allreduce_always_fp32:
             self.register_comm_hook(self.process_group, _average_in_fp32)
-        follow(self)
+        Passes(self, delay_allreduce)
+
+    def _passes(self) -> Passes:
+        """A copy or a pickle of the wrapper has none yet."""
+        return followed.get(self) or Passes(self, self.find_unused_parameters)
+
+    def enable_allreduce(self) -> None:
+        self._passes().enabled = True
+
+    def disable_allreduce(self) -> None:
+        """Backward passes leave each rank its own gradients, until `enable_allreduce`."""
+        if self in given_to_steppers:
+            raise RuntimeError(
+                "disable_allreduce(): a Stepper decides when this wrapper averages; use accumulate="
+            )
+        self._passes().enabled = False
+
+    @eager
+    def _passes_to_delay(self) -> Passes | None:
+        if not torch.is_grad_enabled():
+            return None
+        return None if (passes := self._passes()).before_forward(self) else passes
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        notice_forward(self)
-        return super().forward(*inputs, **kwargs)
+        if (passes := self._passes_to_delay()) is None:
+            return super().forward(*inputs, **kwargs)
+        outputs = self.module(*inputs, **kwargs)
+        passes.after_forward(outputs)
+        return outputs
+
+
+@torch.no_grad()
+def flat_dist_call(
+    tensors: Iterable[Tensor], call: Callable[..., Any], extra_args: Sequence[Any] | None = None
+) -> None:
+    """Run a collective on the tensors, in place, once for each dtype. `all_reduce` gives the average."""
+    kinds = defaultdict(list)
+    for tensor in tensors:
+        kinds[tensor.dtype, tensor.device].append(tensor)
+    for alike in kinds.values():
+        flat = flatten(alike)
+        call(flat, *(extra_args or ()))
+        if call is dist.all_reduce:
+            flat /= dist.get_world_size()
+        torch._foreach_copy_(alike, unflatten(flat, alike))
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,9 @@ from surestep.training.parameter_index import ParameterIndex
 
 # Our hook on each wrapper, which later steppers share. None where the user's own came first.
 _hooks: WeakKeyDictionary[DistributedDataParallel, Buckets | None] = WeakKeyDictionary()
+
+# The wrappers that a stepper has been given. It needs them to behave as torch's do.
+given_to_steppers: WeakSet[DistributedDataParallel] = WeakSet()
 
 
 @contextmanager
@@ -51,6 +54,7 @@ class _Replica:
 
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         self.wrapper = wrapper
+        given_to_steppers.add(wrapper)
         self.params = torch_private.reducer_parameters(wrapper)
         self.halves = [param for param in self.params if param.dtype in HALF]
         self.unsynced = False
