@@ -22,7 +22,8 @@ from surestep.cli.demo.data import CONTEXT, NEWLINE, PADDING, Batch, Corpus, hol
 from surestep.cli.demo.model import ByteTransformer
 from surestep.cli.demo.screen import Screen
 from surestep.cli.demo.text import read_text
-from surestep.cli.demo.training import make_stepper, train
+from surestep.cli.demo.training import make_stepper, one_late, train
+from tests.support import fake_gpu
 
 LINES = ["Un café, s'il vous plaît.", "“Voilà”", "the end"]
 PLAIN = "\n".join(LINES) + "\n"
@@ -247,3 +248,24 @@ def test_muon_starts_from_the_same_weights_and_makes_other_updates():
     adamw, muon = ([json.loads(line)["loss"] for line in run.stdout.splitlines()] for run in runs)
     assert adamw[1] != muon[1] < muon[0] == adamw[0]
     assert "adamw or muon" in refusal(demo("--optimizer", "lion"))
+
+
+def test_the_loop_never_reads_the_update_that_a_gpu_has_just_been_given():
+    model, made, unread = ByteTransformer(), [], []
+    model.register_forward_pre_hook(lambda *_: unread.extend("_read" in vars(each) for each in made[-1:]))
+    with fake_gpu.deferring():
+        stepper = make_stepper(model, steps=3, precision=None, accumulate=1)
+        reports = train(model, stepper, Corpus(["a line"], batch_size=1), 3)
+        assert [report.updates for report in one_late(made.append(r) or r for r in reports)] == [1, 2, 3]
+    assert unread == [True, True]
+
+
+def test_a_report_that_is_held_back_comes_before_the_error():
+    def failing():
+        yield 1
+        raise OSError
+
+    late = one_late(failing())
+    assert next(late) == 1
+    with pytest.raises(OSError):
+        next(late)

@@ -84,9 +84,9 @@ def _untied(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     first: dict[object, str] = {}
     for name, each in state.items():
         in_memory = is_plain(each) and each.data_ptr()
-        place = (
-            (each.device, each.data_ptr(), each.dtype, each.shape, each.stride()) if in_memory else id(each)
-        )
+        # On MPS the address is a handle plus the offset, so it tells two tensors apart only with the offset.
+        where = (each.device, each.data_ptr(), each.storage_offset()) if in_memory else None
+        place = (where, each.dtype, each.shape, each.stride()) if in_memory else id(each)
         first.setdefault(place if each.numel() else name, name)
     return {name: state[name] for name in first.values()}
 

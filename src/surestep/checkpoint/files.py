@@ -7,6 +7,8 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from surestep.checkpoint import archive, folder, header, optimizers, spread, weights
 from surestep.checkpoint.atomic import watching
 from surestep.checkpoint.state import Loading, about, gather, whole_or_absent
@@ -31,7 +33,7 @@ def save(file: Path, cores: Sequence[Core], extra: Any, frozen: bool) -> None:
         own = [name for optimizer in state["optimizers"] for name in optimizer["state"]]
         stepped = own if frozen else {name for each in ranks.values(own) for name in each}
         trained.append({"model": weights.gather(core.model, frozen, stepped), "stepper": state})
-    random = [plain(rng.state(), "the random state")]
+    random = [plain(rng.state(_devices(cores)), "the random state")]
     content = {**header.header(header.FILE), "trained": trained, "random": random, "extra": extra}
     if ranks.size > 1 or folder.is_ours(file) or any(any_sharded(core.index.everything) for core in cores):
         spread.write(file, ranks, content, cores)
@@ -88,7 +90,7 @@ def load(file: Path, cores: Sequence[Core]) -> Any:
                 undo.callback(rng.load, rng.state())
                 # On another number of ranks, one rank's generators would give them all the same draws.
                 if ranks.size in (1, pairs[0][0].state["ranks"]):
-                    rng.load(revived(content["random"][0]))
+                    rng.load(revived(content["random"][0]), _devices(cores))
             with ranks.together():
                 for loading, model in pairs:  # last, since only a copy of the weights could undo this
                     weights.restore(loading.core.model, model)
@@ -106,6 +108,12 @@ def _checked(core: Core, saved: dict[str, Any]) -> Loading:
         if name in saved["model"]["state"] and loading.params[name].requires_grad:
             loading.masters.setdefault(name, saved["model"]["state"][name])
     return loading
+
+
+def _devices(cores: Sequence[Core]) -> list[torch.device]:
+    """Those that the models compute on. FSDP2 may keep the parameters on the CPU."""
+    found = [param.device for core in cores for param in core.index.everything]
+    return [*found, *(core.engine.ranks.device for core in cores)]
 
 
 def _at_rest(cores: Sequence[Core]) -> Ranks:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from surestep.checkpoint import schema
 from surestep.errors import CheckpointError
 
 # Raise it for any change that an earlier version would misread. A key that it can ignore is no such change.
@@ -19,8 +20,6 @@ def header(kind: str) -> dict[str, Any]:
 
 def check(saved: Any, kind: str) -> None:
     """Raise unless `saved` is a whole record of this kind, in a format that this version reads."""
-    from surestep.checkpoint import schema  # so that `import surestep` does not wait for pydantic
-
     check_format(saved, kind)
     schema.validate(saved, schema.File if kind == FILE else schema.State)
 

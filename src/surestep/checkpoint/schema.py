@@ -6,19 +6,19 @@ Unknown keys are ignored.
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Annotated, Any
 
-from pydantic import Field, InstanceOf, TypeAdapter, ValidationError
 from torch import Tensor
-from typing_extensions import NotRequired, TypedDict  # pydantic does not take typing's before Python 3.12
+from typing_extensions import NotRequired, TypedDict
 
+from surestep.checkpoint.validation import Must, at_least, between, faults
 from surestep.errors import CheckpointError, listing
 
-Count = Annotated[int, Field(ge=0)]
-Natural = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Tensors = dict[str, InstanceOf[Tensor]]
+Count = Annotated[int, at_least(0)]
+Natural = Annotated[int, at_least(1)]
+Positive = Annotated[float, between(0)]
+Pair = Annotated[list[float], Must(lambda numbers: len(numbers) == 2, "a pair")]
+Tensors = dict[str, Tensor]
 
 
 class Parameter(TypedDict):
@@ -63,10 +63,10 @@ class Window(TypedDict):
     weight: float
     overflows: Count
     gradients: Tensors
-    divisor: InstanceOf[Tensor] | float
+    divisor: Tensor | float
     sums: Tensors
     sums_divisor: Positive
-    metrics: NotRequired[dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]]]
+    metrics: NotRequired[dict[str, Pair]]
 
 
 class Agreement(TypedDict):
@@ -84,7 +84,7 @@ class Average(TypedDict):
 
 
 class Spikes(TypedDict):
-    log_norms: list[Annotated[float, Field(gt=-746, lt=710)]]  # the range of a float's logarithm
+    log_norms: list[Annotated[float, between(-746, 710)]]  # the range of a float's logarithm
     streak: Count
 
 
@@ -114,8 +114,9 @@ class Model(TypedDict):
 class Random(TypedDict):
     python: tuple[Any, ...]
     numpy: dict[str, Any]
-    torch: InstanceOf[Tensor]
+    torch: Tensor
     devices: Tensors
+    used: NotRequired[list[str]]
 
 
 class Trained(TypedDict):
@@ -126,18 +127,10 @@ class Trained(TypedDict):
 class File(TypedDict):
     format: Natural
     trained: list[Trained]
-    random: Annotated[list[Random], Field(min_length=1)]
+    random: Annotated[list[Random], Must(bool, "not empty")]
     extra: Any
 
 
-@cache
-def _adapter(record: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(record)
-
-
 def validate(saved: Any, record: type) -> None:
-    try:
-        _adapter(record).validate_python(saved, strict=True)
-    except ValidationError as error:
-        faults = [f"{'.'.join(map(str, fault['loc']))} ({fault['msg'].lower()})" for fault in error.errors()]
-        raise CheckpointError(f"damaged at {listing(faults)}; use an earlier checkpoint") from None
+    if found := [f"{'.'.join(map(str, path))} ({what})" for path, what in faults(saved, record)]:
+        raise CheckpointError(f"damaged at {listing(found)}; use an earlier checkpoint")

@@ -24,7 +24,22 @@ def start_addresses(tensors: Sequence[Tensor]) -> list[Any]:
 def overlapping(tensors: list[Tensor]) -> set[int]:
     """The positions of the tensors that have no memory of their own: it is shared, or they are bare zeros."""
     tensors = list(map(local, tensors)) if any_sharded(tensors) else tensors
-    starts = start_addresses(tensors)
+    rows = _overlapping(tensors, start_addresses(tensors))
+    if rows and not all(tensor.is_cpu or tensor.is_cuda for tensor in tensors):
+        return _overlapping(tensors, _places(tensors))
+    return rows
+
+
+def _places(tensors: Sequence[Tensor]) -> list[int | None]:
+    """Made-up addresses, with the storages far apart. On MPS `data_ptr()` is a handle plus an offset."""
+    places: list[int | None] = []
+    for tensor, start in zip(tensors, start_addresses(tensors), strict=True):
+        offset = start and int(tensor.storage_offset()) * tensor.itemsize
+        places.append(start and ((start - offset) << 64) + offset)
+    return places
+
+
+def _overlapping(tensors: Sequence[Tensor], starts: Sequence[Any]) -> set[int]:
     spans = sorted((start, start + tensors[row].nbytes, row) for row, start in enumerate(starts) if start)
     rows: set[int] = set()
     if len(spans) < len(starts):

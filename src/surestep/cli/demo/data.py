@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surestep.common.transfer import send
+
 CONTEXT = 72
 """The most tokens in a line, the newline that ends it included."""
 NEWLINE = ord("\n")
@@ -71,7 +73,7 @@ class Corpus:
             inputs[row, 1 : len(line) + 1] = list(line)
             targets[row, : len(line) + 1] = [*line, NEWLINE]
         return Batch(
-            torch.as_tensor(inputs, device=self.device),
-            torch.as_tensor(targets, device=self.device),
+            send(torch.from_numpy(inputs), torch.device(self.device)),
+            send(torch.from_numpy(targets), torch.device(self.device)),
             tokens=sum(len(line) + 1 for line in lines),
         )

@@ -21,7 +21,7 @@ from surestep.cli.demo.model import ByteTransformer
 from surestep.cli.demo.resuming import CannotSave, ResumableRun, Stopped
 from surestep.cli.demo.screen import Screen
 from surestep.cli.demo.text import python_manual, read_text
-from surestep.cli.demo.training import evaluate, make_stepper
+from surestep.cli.demo.training import evaluate, make_stepper, one_late
 from surestep.parallel.ranks import Ranks
 from surestep.parallel.shards import is_sharded
 
@@ -116,7 +116,9 @@ def _run(
     if held_out:
         unseen = Corpus(held_out, batch_size=HELD_OUT_LINES, device=device).batch(0)
         validate = partial(evaluate, wrapped, stepper, unseen)
-        reports = _validating(reports, validate, recorder, steps) if recorder else reports
+        reports = _validating(reports, validate, recorder, steps, stepper.updates) if recorder else reports
+    if backend == "gpu":
+        reports = one_late(reports)
 
     with (
         _exit_on((surestep.DivergenceError, CannotSave), status=1),
@@ -153,11 +155,18 @@ def _run(
 
 
 def _validating(
-    reports: Iterator[surestep.Report], validate: Callable[[], float], recorder: surestep.Recorder, steps: int
+    reports: Iterator[surestep.Report],
+    validate: Callable[[], float],
+    recorder: surestep.Recorder,
+    steps: int,
+    start: int,
 ) -> Iterator[surestep.Report]:
+    previous = None  # reading the newest report waits for a GPU, so the one before says whether it is due
     for report in reports:
-        if report.applied and (report.updates in (1, steps) or report.updates % VALIDATE_EVERY == 0):
+        number = (previous.updates if previous else start) + 1
+        if (number in (1, steps) or number % VALIDATE_EVERY == 0) and report.applied:
             recorder.log(val_loss=validate())
+        previous = report
         yield report
 
 

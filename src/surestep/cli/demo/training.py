@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
@@ -50,16 +50,30 @@ def train(
 
     `between` gets the number of the next micro-batch. That is the place to save, even in an open window.
     """
-    n = start
-    while stepper.updates < steps:
+    n, left = start, 0
+    while left or (left := max(steps - stepper.updates, 0)):  # `updates` waits for a GPU, so ask it seldom
         batch = corpus.batch(n)
         with stepper.forward():
             loss = loss_of(model, batch)
         # Lines differ in length. With the sample weight, every token of a window counts the same.
         if report := stepper.step(loss, weight=batch.tokens):
+            left -= 1
             yield report
         n += 1
         between(n)
+
+
+def one_late(reports: Iterable[surestep.Report]) -> Iterator[surestep.Report]:
+    """Each report once the next update is queued. Reading the newest would leave a GPU with nothing to do."""
+    held: list[surestep.Report] = []
+    try:
+        for report in reports:
+            earlier, held = held, [report]
+            yield from earlier
+    except Exception:
+        yield from held
+        raise
+    yield from held
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
@@ -156,19 +156,25 @@ def _cause(
     if _has_constant(args, kwargs):
         return "undefined" if bad == Bad.NAN else "mask", None
 
-    def wide(value: Any) -> Any:
+    def wide(value: Any, on_cpu: bool) -> Any:
         if isinstance(value, list | tuple):
-            return list(map(wide, value))
+            return [wide(each, on_cpu) for each in value]
         if isinstance(value, Tensor):
             value = before.get(id(value), value)
+            value = value.cpu() if on_cpu else value
             return value.double() if value.is_floating_point() else value
+        if isinstance(value, torch.device) and on_cpu:
+            return torch.device("cpu")
         return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
 
     if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):  # it would draw again
         return "overflow", None
-    try:
-        first, *_ = operands(func(*wide(args), **{key: wide(value) for key, value in kwargs.items()}))
-    except (RuntimeError, TypeError, ValueError):  # no such kernel, or no memory for it
+    for on_cpu in False, True:  # MPS has no float64
+        with suppress(RuntimeError, TypeError, ValueError):  # no such kernel, or no memory for it
+            options = {key: wide(value, on_cpu) for key, value in kwargs.items()}
+            first, *_ = operands(func(*wide(args, on_cpu), **options))
+            break
+    else:
         return "undefined" if bad == Bad.NAN else "overflow", None
     if bad_in(first) & (bad | Bad.NAN | Bad.INF):  # a -inf beside the fault is a mask's
         return "overflow" if name.strip("_") in _EXPONENTIALS else "undefined", None

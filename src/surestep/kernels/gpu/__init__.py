@@ -12,15 +12,15 @@ import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton.runtime import driver
 
 from surestep.common.scalars import Arithmetic, Number
 from surestep.common.transfer import refuse_capture, send
 from surestep.kernels.backend import Partials
-from surestep.kernels.choice import fall_back, partition
+from surestep.kernels.choice import fall_back, forced, partition
 from surestep.kernels.gpu import common, norms, updates, wholes
 from surestep.kernels.gpu.codegen import code_for, terms_for
 from surestep.kernels.gpu.launcher import INTERPRETED, POINTERS, Kernel, stream_of
+from surestep.kernels.gpu.probe import check_cards
 from surestep.kernels.gpu.scalars import traced
 from surestep.kernels.memory import PLAIN_TYPES
 from surestep.kernels.records import GRADIENT, NO_LIMIT, PLAIN, SUMS, Clip, Decision, Layout, SpikeLimit
@@ -272,12 +272,9 @@ def load(kind: str) -> GPU:
         return GPU(kind)
     if kind != "cuda":
         raise ImportError("the gpu back end serves only CUDA, or the CPU with TRITON_INTERPRET=1")
-    if torch.version.hip or not torch.cuda.is_available():
-        raise ImportError("there is no NVIDIA GPU")
-    if min(map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))) < (7, 5):
-        raise ImportError("a visible GPU has a compute capability below 7.5")
-    try:
-        driver.active.get_current_target()
-    except Exception as error:  # Triton builds its driver on first use, for which it needs a C compiler
-        raise ImportError(f"Triton cannot start: {error}") from error
+    if not torch.cuda.is_available():
+        raise ImportError("there is no GPU")
+    if torch.version.hip and forced() != GPU.name:
+        raise ImportError("its kernels have never run on ROCm; set SURESTEP_BACKEND=gpu to try them")
+    check_cards()
     return GPU(kind)
