@@ -67,7 +67,7 @@ def launches():
         for dtype in *DTYPES, torch.float64, torch.int64:
             kernels.restore([torch.ones(3, dtype=dtype)], [torch.ones(3, dtype=dtype)], number.repeat(4))
         for each in 2.0, number, number.float(), number.long():
-            tallies.added(0.0, 0.0, 0.0, number.float(), each, number.bool())
+            tallies.added(0.0, 0.0, 0.0, 0.0, number.float(), each, number.bool())
         tallies.usable(number.long())
         tallies.closed(number, number, 0.0, 1.0, number, True)
         scaler = Scaler("auto", fp16=True)

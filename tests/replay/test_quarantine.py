@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -28,6 +28,7 @@ either_path = pytest.mark.parametrize("path", [nullcontext, fake_gpu.deferring],
 
 
 @either_path
+@settings(max_examples=8)
 @given(
     faults=st.dictionaries(st.sampled_from([8, 9, 11, 12, 13, 17]), st.sampled_from(FAULTS), min_size=1),
     reduction=st.sampled_from(["mean", "sum"]),

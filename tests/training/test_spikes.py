@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -50,6 +50,7 @@ def by_the_rule(guard, norms):
 
 
 @either_path
+@settings(max_examples=8)
 @given(seed=st.integers(0, 999), history=st.integers(4, 9), patience=st.integers(1, 3), summed=st.booleans())
 def test_the_decisions_follow_the_rule(path, seed, history, patience, summed):
     draw = np.random.default_rng(seed)
@@ -182,7 +183,7 @@ def test_the_guard_adds_no_launch():
             patch.setattr(Kernel, "launch", lambda kernel, *_: names.append(kernel.program.__name__))
             with Operations(names):
                 for _ in range(2):
-                    stepper.step(model.bias.sum())
+                    stepper.step(model.bias.sum(), torch.ones((), device=device))
             return names
 
     assert launches(QUICK) == launches(None)

@@ -58,10 +58,10 @@ class Window(TypedDict):
     passes: Count
     span: Natural
     masking: bool
-    weightless: NotRequired[Count]
     loss: float
     weight: float
     overflows: Count
+    weighty: NotRequired[Count]
     gradients: Tensors
     divisor: Tensor | float
     sums: Tensors

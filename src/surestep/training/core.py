@@ -246,7 +246,7 @@ class Core:
         def decide(factor: float | Tensor, spike: SpikeLimit = NO_LIMIT) -> stages.Verdict:
             return stages.judge(self.adapters, self.window.sums.held, factor, self.clip, totals.veto, spike)
 
-        verdict = decide(totals.factor, self.spikes.limit(self.window, totals, self.accumulate))
+        verdict = decide(totals.factor, self.spikes.limit(totals, self.accumulate))
         if self.hooks and not (first := Decision.read(verdict.decision)).reason:
             self.spikes.before_hooks(first.norm)
             self.hooks.run(self.index, self.window.sums, float(totals.factor))

@@ -22,7 +22,7 @@ from surestep.common.transfer import Readback
 from surestep.errors import count, log
 from surestep.kernels.records import NO_LIMIT, SpikeLimit
 from surestep.report import Report
-from surestep.training.window import Totals, Window
+from surestep.training.window import Totals
 
 _SIGMA = 1.4826  # a normal distribution's standard deviation, over its median absolute deviation
 _LARGEST_EXPONENT = 700.0  # `math.exp` raises a little above it
@@ -75,7 +75,7 @@ class NoSpikes:
     streak = 0  # spikes since the last applied update
     usual_accumulate = 1  # a full window is at least so long, where a trainer shortens `accumulate`
 
-    def limit(self, window: Window, totals: Totals, accumulate: int) -> SpikeLimit:
+    def limit(self, totals: Totals, accumulate: int) -> SpikeLimit:
         """For the window that was just closed. The last update must have been counted."""
         return NO_LIMIT
 
@@ -101,11 +101,11 @@ class Spikes(NoSpikes):
         self._guard, self._mean, self._ranks = guard, mean, ranks
         self.load(None)
 
-    def limit(self, window: Window, totals: Totals, accumulate: int) -> SpikeLimit:
+    def limit(self, totals: Totals, accumulate: int) -> SpikeLimit:
         self._before_hooks = self._waived = None
         if self._norm == math.inf:
             return NO_LIMIT
-        counted, weight = window.counted(), 1.0 if self._mean else totals.weight
+        counted, weight = totals.weighty, 1.0 if self._mean else totals.weight
         limit = SpikeLimit(self._norm, self._full(accumulate), counted, weight)
         if self.streak < self._guard.patience:
             return limit

@@ -19,10 +19,17 @@ def usable(weight: Number) -> tuple[Number]:
 
 @one_launch
 def added(
-    losses: Number, weights: Number, overflows: Number, loss: Number, weight: Number, overflow: Number
-) -> tuple[Number, Number, Number]:
-    """A window's three sums, with one more micro-batch in them."""
-    return losses + weighted(loss, weight), weights + weight, overflows + ((overflow != 0) & (weight != 0))
+    losses: Number,
+    weights: Number,
+    overflows: Number,
+    weighty: Number,
+    loss: Number,
+    weight: Number,
+    overflow: Number,
+) -> tuple[Number, Number, Number, Number]:
+    """A window's four sums, with one more micro-batch in them. The last counts those of positive weight."""
+    overflows = overflows + ((overflow != 0) & (weight != 0))
+    return losses + weighted(loss, weight), weights + weight, overflows, weighty + (weight > 0)
 
 
 @one_launch

@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 
 from surestep.common.dtypes import HALF
-from surestep.common.scalars import Number, filled_like, on_device
+from surestep.common.scalars import Number, filled_like
 from surestep.common.torch_private import version
 from surestep.errors import listing
 from surestep.kernels.batched import widened
@@ -49,6 +49,7 @@ class Totals(NamedTuple):
     loss: Number
     weight: Number
     micro_batches: int
+    weighty: Number  # how many, on all ranks, weigh more than 0
     extra: Tensor | None  # a vector that was given to `close`, summed over the ranks
 
 
@@ -124,7 +125,6 @@ class Window:
         self.divisor: float | Tensor = 1.0  # of what is in `.grad`
         self.sums_divisor = 1.0
         self.masking = False
-        self._unread_weights: list[Tensor] = []  # of the passes that may have weighed 0
         self.overflow: Tensor | None = None  # in `Stepper.grad`, for the micro-batch to come
         self._seen: list[Tensor | None] = []
         self._versions: list[int] = []
@@ -138,19 +138,18 @@ class Window:
         self.halves = [param for param in self.params if param.dtype in HALF]  # a frozen one may be thawed
         self.trains_halves = any(param.requires_grad for param in self.halves)
         self._device = index.home if index.defers else None  # where losses go, if reading them would wait
-        self._set_tallies(0.0, 0.0, 0.0)
+        self._set_tallies(0.0, 0.0, 0.0, 0.0)
 
-    def _set_tallies(self, loss: float, weight: float, overflows: float) -> None:
+    def _set_tallies(self, loss: float, weight: float, overflows: float, weighty: float) -> None:
         self.loss: Number = loss
         self.weight: Number = weight
         self.overflows: Number = overflows
+        self.weighty: Number = weighty  # micro-batches that weigh more than 0
 
     def add(self, loss: Tensor, weight: float | Tensor, scale: Number, options: dict[str, Any]) -> None:
         if isinstance(weight, Tensor) or weight > 0:
             seed = scale * self._make_room(weight, loss.dtype)
             self._propagate(loss, seed, weight, options)
-        if isinstance(weight, Tensor):
-            self._unread_weights.append(weight)
         self._count()
 
     def note_overflow(self, overflow: Tensor) -> None:
@@ -168,18 +167,11 @@ class Window:
                 multiply(list(map(grad_of, self.params)), self.divisor / self.sums_divisor)
             self.divisor = self.sums_divisor
         factor, veto, loss = tallies.closed(self.loss, self.weight, self.overflows, self.divisor, scale, mean)
-        return Totals(factor, veto, loss, self.weight, self.micro_batches, extra)
+        return Totals(factor, veto, loss, self.weight, self.micro_batches, self.weighty, extra)
 
     def close_alone(self, scale: Number) -> Totals:
         """`close`, for the mean over this rank's own micro-batches. It makes no collective."""
         return self.close(scale, mean=True)
-
-    def counted(self) -> Number:
-        """After `close`: how many micro-batches of all the ranks have a positive weight."""
-        if not self._unread_weights or self.passes == 1:  # if that one weighs 0, the window is empty
-            return self.passes
-        unread, known = torch.stack(self._unread_weights), self.passes - len(self._unread_weights)
-        return unread.count_nonzero() + known if known else unread.count_nonzero()
 
     def decided(self, decision: Tensor) -> None:
         """Called with the decision to apply or skip."""
@@ -259,12 +251,10 @@ class Window:
             "passes": self.passes,
             "span": int(self.span),
             "masking": self.masking,
-            **(
-                {"weightless": sum(not each for each in self._unread_weights)} if self._unread_weights else {}
-            ),
             "loss": float(self.loss),
             "weight": float(self.weight),
             "overflows": int(self.overflows),
+            "weighty": int(self.weighty),
             "gradients": {name: _savable(p.grad) for name, p in params.items() if p.grad is not None},
             "divisor": self.divisor,
             "sums": {name: held[id(p)].detach() for name, p in params.items() if id(p) in held},
@@ -283,8 +273,9 @@ class Window:
             saved["passes"],
             saved["masking"],
         )
-        self._set_tallies(saved["loss"], saved["weight"], saved["overflows"])
-        self._unread_weights = [on_device(0.0, index.home)] * saved.get("weightless", 0)
+        self._set_tallies(
+            saved["loss"], saved["weight"], saved["overflows"], saved.get("weighty", self.passes)
+        )
         params = dict(zip(index.names, index.optimized, strict=True))
         gradients, sums, divisor = saved["gradients"], saved["sums"], saved["divisor"]
         if recast:
@@ -358,6 +349,6 @@ class Window:
             value, overflow = loss.item(), float(overflow)
         else:
             value = loss.detach().to(self._device)
-        self.loss, self.weight, self.overflows = tallies.added(
-            self.loss, self.weight, self.overflows, value, weight, overflow
+        self.loss, self.weight, self.overflows, self.weighty = tallies.added(
+            self.loss, self.weight, self.overflows, self.weighty, value, weight, overflow
         )

@@ -77,6 +77,7 @@ class SharedWindow(Window):
     loss: Tensor
     weight: Tensor
     overflows: Tensor
+    weighty: Tensor
 
     def __init__(self, engine: Shared) -> None:
         self._engine, self._ranks, self._drift = engine, engine.ranks, DriftCheck(engine.ranks)
@@ -91,12 +92,12 @@ class SharedWindow(Window):
     def open(self, index: ParameterIndex, accumulate: int) -> None:
         self._index = index
         super().open(index, accumulate)
-        self._weighty = torch.zeros_like(self.weight)  # micro-batches that weigh more than 0
 
-    def _set_tallies(self, loss: float, weight: float, overflows: float) -> None:
+    def _set_tallies(self, loss: float, weight: float, overflows: float, weighty: float) -> None:
         """As tensors, since they are going to be summed over the ranks."""
         home = self._index.home
-        self.loss, self.weight, self.overflows = (on_device(each, home) for each in (loss, weight, overflows))
+        sums = (on_device(each, home) for each in (loss, weight, overflows, weighty))
+        self.loss, self.weight, self.overflows, self.weighty = sums
 
     def add(self, loss: Tensor, weight: float | Tensor, scale: Number, options: dict[str, Any]) -> None:
         if not loss.requires_grad:
@@ -115,7 +116,6 @@ class SharedWindow(Window):
         with self._masking(weight), self._engine.backward(self.sums):
             self._propagate(loss, seed, weight, options)
         unalias_gradients(self.params)  # they are going to be added to, or averaged
-        self._weighty = self._weighty + (weight > 0)
         self._count()
 
     def _agree_on(self, weight: float | Tensor) -> Tensor:
@@ -145,25 +145,20 @@ class SharedWindow(Window):
         scale = on_device(scale, self._index.home)
         divisor, size = self._agreed.to(scale.device), self._engine.replicas.size
         self.average()
-        tallies = torch.stack(
-            [self.loss, self.weight, self.overflows, self.weight * self.span, self._weighty]
-        )
+        tallies = torch.stack([self.loss, self.weight, self.overflows, self.weight * self.span, self.weighty])
         if not self._engine.leads:  # a batch counts once, but a fault on any rank that saw it counts
             tallies = torch.stack([self.loss * 0, self.weight * 0, self.overflows, *tallies[3:] * 0])
         parts = [tallies, self._drift.marks(self._index, scale), tallies[:0] if extra is None else extra]
         tallies, marks, extra = self._ranks.total(torch.cat(parts)).split(list(map(len, parts)))
         self._drift.compare(marks, self._index.defers)
-        self.loss, self.weight, self.overflows, spanned, self._weighty = tallies
-        following, self._agreed_span = self._divisor(spanned, self._weighty), self.span
+        self.loss, self.weight, self.overflows, spanned, self.weighty = tallies
+        following, self._agreed_span = self._divisor(spanned, self.weighty), self.span
         self._used, self._agreed = divisor, torch.where(following.isfinite(), following, divisor)
         return super().close(scale / (divisor * size), mean, extra)
 
     def close_alone(self, scale: Number) -> Totals:
         assert self._agreed is not None
         return super().close(on_device(scale, self._index.home) / self._agreed, mean=True)
-
-    def counted(self) -> Number:
-        return self._weighty
 
     def decided(self, decision: Tensor) -> None:
         self._drift.note(decision)
@@ -177,7 +172,7 @@ class SharedWindow(Window):
             "engine": self._engine.name,
             "divisor": None if self._agreed is None else float(self._agreed),
             **({"span": self._agreed_span} if self.stock_seed else {}),
-            "weighty": int(self._weighty) if self.micro_batches else 0,
+            "weighty": int(self.weighty) if self.micro_batches else 0,
             "wrappers": self._engine.state(),
         }
 
@@ -189,7 +184,7 @@ class SharedWindow(Window):
         if saved["divisor"] is not None:
             self._agreed = torch.tensor(saved["divisor"], dtype=torch.float64, device="cpu")
         if self.micro_batches:
-            self._weighty = self._weighty + saved["weighty"]
+            self.weighty = on_device(saved["weighty"], self._index.home)
         if saved["engine"] == self._engine.name:
             self._engine.load(saved["wrappers"], self.sums)
 
