@@ -113,6 +113,11 @@ class Report(Outcome):
             why = cause(self.reason, self.culprits)
             norm = f"  grad norm {self.grad_norm:.3g}" if self.reason == "spike" else ""
             return f"update {self.updates + 1} skipped: {why}  loss {self.loss:.4g}{norm}{scale}"
+        scale += (
+            f"  left alone for a gradient that is not finite: {listing(self.culprits)}"
+            if self.culprits
+            else ""
+        )
         known = [rate for rate in self.lr if not math.isnan(rate)] or [math.nan]  # a group may have no rate
         low, high = min(known), max(known)
         rates = f"{high:.3g}" + (f" (lowest group {low:.3g})" if low < high else "")

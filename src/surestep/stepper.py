@@ -23,6 +23,7 @@ from surestep.report import Report
 from surestep.training.core import Core
 from surestep.training.ema import EMA, ema_of
 from surestep.training.hooks import GradientHook
+from surestep.training.intake import intake_for
 from surestep.training.micro_batch import Batch, LossFunction
 from surestep.training.spikes import SpikeGuard, guard_of
 from surestep.training.trainers import take_over
@@ -49,6 +50,8 @@ class Stepper:
         foreign_masters: False lets a foreign optimizer work on the half parameters themselves.
         ema: Keeps an average of the weights: its decay, or an `EMA`.
         spikes: Skips an update whose gradient norm is far above the last ones: True, or a `SpikeGuard`.
+        sums: Adds each half gradient to a sum in this dtype as soon as backward has made it, and frees it.
+        release: Updates each parameter during backward, and keeps no gradient. "exact" runs it twice.
     """
 
     def __init__(
@@ -69,6 +72,8 @@ class Stepper:
         foreign_masters: bool = True,
         ema: float | EMA | None = None,
         spikes: bool | SpikeGuard | None = None,
+        sums: Literal["fp32", "bf16"] | None = None,
+        release: Literal["exact", "fast"] | None = None,
     ) -> None:
         if reduction not in ("mean", "sum"):
             raise ValueError(f"reduction={reduction!r}: must be 'mean' or 'sum'")
@@ -86,6 +91,7 @@ class Stepper:
             max_skips=max_skips,
             ema=ema_of(ema),
             spikes=guard_of(spikes),
+            intake=intake_for(sums, release),
         )
         join_trainer(self._core)
 
@@ -179,6 +185,10 @@ class Stepper:
 
         Weight 0 drops it, even if its loss is NaN. `options` go to `torch.autograd.backward`.
         """
+        if (intake := self._core.intake) and intake.releases and not self._core.stepping:
+            raise RuntimeError(
+                f"backward: under release={intake.mode!r} the backward pass is the update; call step or run"
+            )
         self._core.backward(loss, weight, options)
 
     def step(self, loss: Tensor, weight: float | Tensor = 1.0, **options: Any) -> Report | None:

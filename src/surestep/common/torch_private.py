@@ -180,6 +180,10 @@ def step_is_hooked(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
+def is_profiling() -> bool:
+    return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Keep a scheduler from warning that `optimizer.step()` was forgotten."""
     optimizer._opt_called = True  # type: ignore[attr-defined]

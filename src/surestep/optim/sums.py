@@ -17,8 +17,6 @@ from surestep.kernels.table import Table
 class Sums:
     """In at least fp32."""
 
-    narrow = False
-
     def __init__(self) -> None:
         self.held: dict[int, Tensor] = {}
         self._buffers: dict[int, Tensor] = {}  # they outlive `clear`: fresh pages cost more than the update
@@ -111,8 +109,6 @@ class NarrowSums(Sums):
     The noise depends on `turn` and on the parameter's place alone. So a resumed run draws the same, and
     ranks that `put` equal sums keep equal ones.
     """
-
-    narrow = True
 
     def __init__(self) -> None:
         super().__init__()

@@ -37,6 +37,8 @@ class Sample:
         unit = 1 / on_device(gain * factor, home).float()  # what is held, for each 1 in the backward pass
 
         own = torch.cat([send(_squares(params), home), _counts(gradients, unit, home)], dim=1)
+        if update.gradients[0].freed:
+            own[:, 1:] = math.nan
         if shards.any_sharded(params):
             own = norms.across_shards(params, own, largest=False)
         sums = torch.cat([send(measurement.by_parameter()[:, :1], home), own], dim=1)

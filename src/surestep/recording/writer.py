@@ -60,7 +60,7 @@ class Writer:
     ) -> None:
         clip = measurement.clip.norm
         line = {"kind": "update", **report.as_dict(), "clip_norm": clip if clip < math.inf else None}
-        if self._file and report.applied and self._is_jump(report.grad_norm):
+        if self._file and report.applied and not report.culprits and self._is_jump(report.grad_norm):
             norms = measurement.relative_norms() * report.grad_norm
             largest = [at for at in np.argsort(-norms, kind="stable")[:LARGEST] if norms[at] > 0]
             line["largest"] = {names[at]: strict(float(f"{norms[at]:.4g}")) for at in largest}

@@ -29,6 +29,7 @@ from surestep.training.average import NoAverage, WeightAverage
 from surestep.training.ema import EMA
 from surestep.training.engines import engine_for
 from surestep.training.hooks import GradientHooks
+from surestep.training.intake import Intake
 from surestep.training.metrics import Metrics
 from surestep.training.micro_batch import check_loss, checked_weight
 from surestep.training.parameter_index import ParameterIndex
@@ -52,6 +53,7 @@ class Core:
     """`Stepper` is the public face of this. The loop, checkpoints and the diagnosis work on it directly."""
 
     stepping = False  # a backward pass that fills the window is followed at once by the update
+    intake: Intake | None = None  # takes the gradients out of `.grad` during backward
 
     def __init__(
         self,
@@ -68,6 +70,7 @@ class Core:
         max_skips: int,
         ema: EMA | None,
         spikes: SpikeGuard | None,
+        intake: Intake | None,
     ) -> None:
         self.model, self.accumulate, self.mean, self.clip = model, accumulate, mean, clip
         self.engine = engine_for(model, adapters)
@@ -83,13 +86,15 @@ class Core:
             if spikes:
                 adapter.refuse_edits("spikes")
         self.average = WeightAverage(ema, model, adapters, self.progress) if ema else NoAverage()
+        self.adapters, self.hooks, self.intake = adapters, GradientHooks(), intake
+        if intake:
+            intake.check(self)
         # Last, so that a refused argument leaves the model as it was.
         self.adapters = cast_with(model, adapters, precision, keep_fp32)
         self.engine.align(self.index, self.adapters)
 
         self.window = self.engine.window()
         self.stats = RunningStats()
-        self.hooks = GradientHooks()
         self.metrics = Metrics(self.engine.ranks)
         self.watchers = Watchers()
         self.pending_masters = PendingMasters()
@@ -98,6 +103,8 @@ class Core:
         self._busy = False
         self.holds_average = False  # inside `use_ema()`
         self._rebuild_index()
+        if intake:
+            intake.attach(self)
         weakref.finalize(self, self.window.warn_if_open)
 
     @property
@@ -166,6 +173,8 @@ class Core:
         if not (self.window.micro_batches or self._indexed):
             self.reindex()
         self._indexed = False
+        if self.intake:
+            self.intake.admit(self, options)
         self._or_drop_window(self._add, loss, checked_weight(weight, self.index), options)
 
     def _add(self, loss: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
@@ -177,7 +186,10 @@ class Core:
         else:
             self.window.open(self.index, self.accumulate)
         try:
-            self.window.add(loss, weight, self.scaler.scale, options)
+            if self.intake:
+                self.intake.add(self, loss, weight, options)
+            else:
+                self.window.add(loss, weight, self.scaler.scale, options)
         finally:
             self.stats.after_pass()  # activation checkpointing runs the layers again
         if self.index.graphable and not (self.stepping and self.window_is_full):
@@ -225,8 +237,7 @@ class Core:
             if replay and replay(update):
                 self._close(update)
                 return None
-            self.commit(update)
-            return update
+            return self.commit(update)
 
         if (update := self._or_drop_window(end_window)) is None:
             return None
@@ -239,12 +250,14 @@ class Core:
         if self.window.passes > 1 or self.hooks:
             for adapter in self.adapters:
                 adapter.refuse_edits("accumulation or a gradient hook")
-        scale = self.scaler.scale
+        if self.intake:
+            self.intake.before_close(self)
+        scale, judge = self.scaler.scale, (self.window.due or stages).judge
         totals = self.window.close(scale, self.mean, self.metrics.outgoing(self.index))
         metrics = self.metrics.means(totals.extra, self.index)
 
         def decide(factor: float | Tensor, spike: SpikeLimit = NO_LIMIT) -> stages.Verdict:
-            return stages.judge(self.adapters, self.window.sums.held, factor, self.clip, totals.veto, spike)
+            return judge(self.adapters, self.window.sums.held, factor, self.clip, totals.veto, spike)
 
         verdict = decide(totals.factor, self.spikes.limit(totals, self.accumulate))
         if self.hooks and not (first := Decision.read(verdict.decision)).reason:
@@ -257,22 +270,32 @@ class Core:
     def examine(self, totals: Totals, micro_batches: int) -> Reason:
         """Why a window of so many, closed for its mean, would be skipped. It runs no hook, and waits."""
         held, limit = self.window.sums.held, self.spikes.limit_for(micro_batches, self.accumulate)
-        verdict = stages.judge(self.adapters, held, totals.factor, self.clip, totals.veto, limit)
+        judge = (self.window.due or stages).judge
+        verdict = judge(self.adapters, held, totals.factor, self.clip, totals.veto, limit)
         return Reason(int(Decision.read(verdict.decision).reason))
 
-    def commit(self, update: Update) -> None:
-        """Apply the update, or skip it, as was decided."""
-        self.watchers.tell(update)
+    def commit(self, update: Update) -> Update:
+        """Apply the update, or skip it, as was decided. A pass that is `due` may add to its report."""
+        if not (due := self.window.due):
+            self.watchers.tell(update)
         gradients, self.index.updated = self.average.join(update, self.stats), True
         try:
-            stages.apply(gradients, update.decision, update.deferred)
+            if due:
+                self.watchers.tell(update := due.apply(update, gradients))
+            else:
+                stages.apply(gradients, update.decision, update.deferred)
             self._close(update)
             self.average.finish(update.decision)
         except BaseException as error:
+            if due and not due.moved:
+                raise
             self.torn = repr(error)
             log.error("%s", self._torn_message())
+            if due and isinstance(error, Exception):  # nobody expects a backward pass to have moved weights
+                raise RuntimeError(self._torn_message()) from error
             raise
         self.torn = None
+        return update
 
     def _close(self, update: Update) -> None:
         skipped = bool(

@@ -99,6 +99,14 @@ class Progress:
         """Settle, and raise if the last update was one skip too many."""
         self.settle()
         report, self._diverged = self._diverged, None
+        if report is not None and report.reason is None:
+            raise DivergenceError(
+                f"{self.skips} updates in a row were skipped or left parameters alone, the last because "
+                f"{cause('gradient', report.culprits)}. The others have had {self.updates} updates.\n"
+                f"{_ADVICE['gradient']}; surestep.diagnose finds the layer.",
+                "gradient",
+                report.culprits,
+            )
         if report is not None and report.reason is not None:
             raise DivergenceError(
                 f"{self.skips} updates in a row were skipped, the last because "
@@ -130,10 +138,11 @@ class Progress:
     def _count(self, report: Report) -> None:
         self.updates = report.updates
         self.spikes.count(report)
-        if report.dropped or not report.applied:
+        whole = report.applied and not report.culprits  # under release="fast" it may have both
+        if report.dropped or not whole:
             log.warning("%s", report)
-        if report.applied:
+        if whole:
             self.skips = 0
-        elif report.reason in _ADVICE:
+        elif report.applied or report.reason in _ADVICE:
             self.skips += 1
             self._diverged = report if self.skips >= self.max_skips else None

@@ -72,6 +72,7 @@ def guard_of(spikes: object) -> SpikeGuard | None:
 class NoSpikes:
     """What a stepper asks of its guard, with the answers of one that has none."""
 
+    exists = False
     streak = 0  # spikes since the last applied update
     usual_accumulate = 1  # a full window is at least so long, where a trainer shortens `accumulate`
 
@@ -97,6 +98,8 @@ class NoSpikes:
 
 
 class Spikes(NoSpikes):
+    exists = True
+
     def __init__(self, guard: SpikeGuard, mean: bool, ranks: int) -> None:
         self._guard, self._mean, self._ranks = guard, mean, ranks
         self.load(None)

@@ -20,7 +20,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from operator import is_
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +36,9 @@ from surestep.optim.sums import Sums
 from surestep.parallel.shards import is_sharded, local
 from surestep.training import tallies
 from surestep.training.parameter_index import ParameterIndex
+
+if TYPE_CHECKING:
+    from surestep.training.intake.passes import Passes
 
 _REACH = 2.0**32  # how far a divisor may be from that of the sums: far inside fp32's range
 _MAX_SPAN = 256  # or a huge `accumulate`, cut short by `flush`, would seed fp16 with 0
@@ -95,6 +98,7 @@ def _equal(old: Tensor | None, new: Tensor | None) -> bool:
 class Window:
     stock_seed = False  # every backward pass starts from exactly `scale / accumulate`
     uneven = False  # and does so on several ranks too, whose weights may change with every micro-batch
+    due: Passes | None = None  # under `release=`: the backward passes that the update is going to run
 
     def __init__(self) -> None:
         self.sums = Sums()
@@ -105,10 +109,11 @@ class Window:
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a parameter has another `id`, and no `.grad`."""
         held = self.sums.held
-        return vars(self) | {"sums": [(param, held[id(param)]) for param in self.params if id(param) in held]}
+        pairs = [(param, held[id(param)]) for param in self.params if id(param) in held]
+        return vars(self) | {"sums": pairs, "_kind_of_sums": type(self.sums)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, sums=Sums())
+        vars(self).update(state, sums=state.get("_kind_of_sums", Sums)())
         for param, total in state["sums"]:
             self.sums.adopt(param, total)
         if self.micro_batches:
@@ -119,6 +124,7 @@ class Window:
         for param in self.params:
             param.grad = None
         self.sums.clear()
+        self.due = None
         self.micro_batches = 0
         self.passes = 0  # backward passes: a micro-batch that is known to weigh 0 gets none
         self.span = 1.0  # `accumulate`, rounded up to a power of two unless `stock_seed`
@@ -160,7 +166,7 @@ class Window:
         """Average what is held over the ranks. The update changes by rounding at most."""
 
     def close(self, scale: Number, mean: bool, extra: Tensor | None = None) -> Totals:
-        if self.passes > 1 and (self.halves or self.masking):
+        if (self.passes > 1 and (self.halves or self.masking)) or (self.masking and self.sums.held):
             self._set_aside()
             if not isinstance(self.divisor, Tensor):
                 unalias_gradients(self.params)

@@ -159,6 +159,14 @@ def apply(gradients: Sequence[GradientTables], decision: Tensor, deferred: bool)
             wrapper.stepped(decision[0] != Reason.NONE if on_device else skipped)
 
 
+def mark_stepped(gradients: Sequence[GradientTables], skipped: bool | Tensor) -> None:
+    """Tell schedulers and trainers' wrappers of an update that did not go through `apply`."""
+    for each in gradients:
+        each.adapter.mark_stepped()
+        if wrapper := each.adapter.wrapper:
+            wrapper.stepped(skipped)
+
+
 def _step(gradients: Sequence[GradientTables], decision: Tensor) -> None:
     if any(each.prepared is None for each in gradients):
         # Other people's code is going to run. It may move a tensor, and goes first since it may raise.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from surestep.common import rng
+from surestep.common.graphs import leaves_of
 from surestep.common.names import parameter_names, state_names
 from surestep.insight.tracing.failure_sync import FailureSync
 from surestep.insight.tracing.sandbox import Sandbox, stand_ins
@@ -59,7 +60,7 @@ def rerun(
         of_loss = tracer.origin(loss, Site())
 
         of_gradients = undo.enter_context(_watching(core, swapped, tracer))
-        sandbox.spare(_leaves(loss))
+        sandbox.spare(leaves_of(loss))
         seed = torch.full_like(loss, scale / span_of(core.accumulate), dtype=torch.float32)
         sites.in_backward = True
         if loss.requires_grad:
@@ -118,16 +119,3 @@ def _name(core: Core, batch: Any, tensor: Tensor) -> tuple[str, str] | None:
             if memory(each) is key:
                 return cause, name
     return None
-
-
-def _leaves(loss: Tensor) -> Iterator[Tensor]:
-    waiting, seen = [loss.grad_fn], {None}
-    if loss.is_leaf and loss.requires_grad:
-        yield loss
-    while waiting:
-        node: Any = waiting.pop()
-        if node not in seen:
-            seen.add(node)
-            waiting.extend(following for following, _ in node.next_functions)
-            if isinstance(leaf := getattr(node, "variable", None), Tensor):
-                yield leaf

@@ -25,6 +25,7 @@ from surestep.optim.adapters.base import Adapter, GradientTables
 from surestep.optim.adapters.foreign import BareAdapter, ForeignAdapter
 from surestep.optim.adapters.fused import FusedAdapter
 from surestep.optim.adapters.masters import MasterWeightsAdapter
+from surestep.optim.adapters.parts import Part
 from surestep.optim.adapters.saved import WHOLE, Saved, SavedGroup
 from surestep.optim.adapters.wrappers import refuse_buried, wrapper_of
 from surestep.optim.adapters.zero import ZeroAdapter, zero_class
@@ -37,6 +38,7 @@ __all__ = [
     "WHOLE",
     "Adapter",
     "GradientTables",
+    "Part",
     "Saved",
     "SavedGroup",
     "adapt",

@@ -18,6 +18,7 @@ from surestep.kernels.batched import widened
 from surestep.kernels.choice import shapes
 from surestep.kernels.records import Clip, Decision
 from surestep.kernels.table import Table
+from surestep.optim.adapters.parts import Part
 from surestep.optim.adapters.saved import Saved, load, save
 from surestep.optim.adapters.wrappers import Wrapper
 from surestep.optim.averaging import Averaging, Stored
@@ -42,6 +43,7 @@ class GradientTables(NamedTuple):
     fused: bool = False  # our kernels will unscale, clip and skip, so the host need not read the decision
     prepared: Prepared | None = None  # the update's own tables, if no other code will run before it
     averaging: Averaging | None = None  # the weight average, which our kernels move as they write the weights
+    freed: bool = False  # the gradients were measured and freed during backward, so `held` has none
 
 
 def placed(params: list[Tensor]) -> bool:
@@ -113,6 +115,14 @@ class Adapter:
         gradients = [shards.local(gradient) for gradient in found if gradient is not None]
         columns = [Table(shape, [shape.pick(gradients)]) for shape in shapes(gradients)]
         return GradientTables(self, held, [each is not None for each in found], columns, sharded)
+
+    def obstacle_to_parts(self) -> str | None:
+        """Why it cannot update a few parameters at a time, while the others have no gradient yet."""
+        return f"{type(innermost(self.optimizer)).__name__} is not one of surestep's optimizers"
+
+    def part(self) -> Part:
+        """What does that, if there is no obstacle."""
+        raise NotImplementedError
 
     def mark_stepped(self) -> None:
         """Keep schedulers from warning that `step()` was forgotten, when an update is skipped."""

@@ -7,10 +7,11 @@ from collections.abc import Collection, Mapping
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep.common.torch_private import mark_stepped, step_is_hooked
+from surestep.common.torch_private import is_profiling, mark_stepped, step_is_hooked
 from surestep.kernels.tracing.formula import formula_of
 from surestep.optim.adapters.base import GradientTables, placed
 from surestep.optim.adapters.masters import MasterAdapter, masters_put_in, masters_taken_out
+from surestep.optim.adapters.parts import Part
 from surestep.optim.adapters.saved import Saved, load, save
 from surestep.optim.base import Changes, StepRequest
 from surestep.optim.fused import Fused
@@ -58,6 +59,14 @@ class FusedAdapter(MasterAdapter):
             self.optimizer.step(_request=request._replace(replicas=self.replicas))
         else:
             super().apply(gradients, decision)
+
+    def obstacle_to_parts(self) -> str | None:
+        if not self.takes_requests() or (step_is_hooked(self.optimizer) and not is_profiling()):
+            return f"a hook, a patch or a subclass waits for {self.kind}.step, which would never be called"
+        return None
+
+    def part(self) -> Part:
+        return Part(self.optimizer)
 
     def store_masters(self, wanted: bool) -> None:
         for group in self.optimizer.defaults, *self.optimizer.param_groups:

@@ -64,6 +64,10 @@ class Engine:
         """Whether the window holds the whole gradient of this rank's micro-batches, and of no others."""
         return True
 
+    def may_take(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Those whose gradient the engine does not need in `.grad` during the backward pass to come."""
+        return () if self.wrappers else params  # on one rank DDP syncs every pass
+
     def at_rest(self) -> bool:
         """Whether the model holds its own parameters, and not stand-ins for a pass."""
         return True

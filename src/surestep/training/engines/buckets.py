@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,7 +13,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from surestep.common.dtypes import HALF
-from surestep.optim.sums import Sums
+from surestep.optim.sums import NarrowSums, Sums
 from surestep.training.engines.masking import zero_if
 
 
@@ -71,17 +73,23 @@ class Buckets:
 
     def __call__(self, _: None, bucket: dist.GradBucket) -> Future[Tensor]:
         buffer = payload = bucket.buffer()
+        narrow: Callable[[], None] | None = None
         if self.mask is not None and not buffer.is_sparse:
             _mask(bucket, self.mask)
         if self._sums is not None and buffer.dtype in HALF:
             if buffer.is_sparse:
                 self._missed |= id(bucket.parameters()[0]) in self._sums.held
+            elif isinstance(self._sums, NarrowSums):  # a twin that stayed would cost what they save
+                twin = self._filled(_twin(bucket), bucket, self._sums)
+                payload, narrow = twin.flat, partial(self._sums.put_all, bucket.parameters(), twin.views)
             else:
                 payload = self._widen(bucket, self._sums)
         work = dist.all_reduce(payload.div_(self._group.size()), group=self._group, async_op=True)
 
         def finish(done: Future[list[Tensor]]) -> Tensor:
             (mean,) = done.value()  # which raises if the collective failed
+            if narrow:
+                narrow()
             return mean if payload is buffer else buffer
 
         future: Future[Tensor] = work.get_future().then(finish)
@@ -122,6 +130,13 @@ class Buckets:
         if twin is None or twin.members != list(map(id, params)):  # DDP has rebuilt its buckets
             self._replaced.append(twin)
             twin = twins[bucket.index()] = _twin(bucket)
+        for param, view in zip(params, self._filled(twin, bucket, sums).views, strict=True):
+            self._replaced.append(sums.adopt(param, view))
+        return twin.flat
+
+    def _filled(self, twin: _Wide, bucket: dist.GradBucket, sums: Sums) -> _Wide:
+        """The twin, holding the bucket plus the sums."""
+        params = bucket.parameters()
         earlier = [sums.held.get(id(param)) for param in params]
         if all(total is None for total in earlier):
             twin.flat.copy_(bucket.buffer())
@@ -130,7 +145,5 @@ class Buckets:
                 if total is not view:
                     view.copy_(view.new_zeros(()) if total is None else total)
             twin.flat.add_(bucket.buffer())
-        for param, view, total in zip(params, twin.views, earlier, strict=True):
-            self._replaced.append(sums.adopt(param, view))
-            self._widened.append((param, total is not None))
-        return twin.flat
+        self._widened += [(param, total is not None) for param, total in zip(params, earlier, strict=True)]
+        return twin

@@ -58,6 +58,9 @@ class _Replica:
         self.params = torch_private.reducer_parameters(wrapper)
         self.halves = [param for param in self.params if param.dtype in HALF]
         self.unsynced = False
+        self.quiet: bool | None = (
+            None  # every forward pass since the last backward one was ours, and unsynced
+        )
         self._whole = True  # the last pass gave DDP all the gradients that it waited for
         self._all_local = True  # no pass of the window has been synced, even in part
         tables = (each for each in wrapper.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag)))
@@ -205,7 +208,20 @@ class Replicated(Shared):
             )
 
     def forward(self, last: bool) -> Sequence[AbstractContextManager[None]]:
-        return [each.no_sync() for each in self.wrappers if not (last or torch_private.must_sync(each))]
+        contexts = []
+        for replica in self._replicas:
+            syncs = last or torch_private.must_sync(replica.wrapper)
+            replica.quiet = not syncs and replica.quiet is not False
+            contexts += [] if syncs else [replica.wrapper.no_sync()]
+        return contexts
+
+    def may_take(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
+        needed: set[int] = set()
+        for replica in self._replicas:
+            if not replica.quiet or replica.wrapper.require_forward_param_sync:
+                needed.update(map(id, replica.params))
+            replica.quiet = None
+        return [param for param in params if id(param) not in needed]
 
     @contextmanager
     def backward(self, sums: Sums) -> Iterator[None]:

@@ -47,6 +47,9 @@ class Shared(Engine):
         """The trainable ones that torch's engine does not know of."""
         raise NotImplementedError
 
+    def may_take(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self.unmanaged(params)
+
     def masking(self, params: Sequence[Tensor], sums: Sums, dropped: Tensor) -> AbstractContextManager[None]:
         """The context, around `backward`, in which this rank adds zeros if `dropped` is true."""
         return masking_each(params, dropped)

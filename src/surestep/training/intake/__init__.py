@@ -1,0 +1,27 @@
+"""Taking gradients from backward as it makes them, so that they never all exist at once.
+
+`arrivals.py` hands them over in buckets. `summing.py` adds a bucket to the window's sums, for `sums=`.
+`release.py` measures it or applies it, for `release=`.
+"""
+
+from __future__ import annotations
+
+from surestep.training.intake.base import Intake
+from surestep.training.intake.release import Release
+from surestep.training.intake.summing import Summing
+
+__all__ = ["Intake", "intake_for"]
+
+
+def intake_for(sums: object, release: object) -> Intake | None:
+    """For the two arguments of a stepper. None leaves the gradients in `.grad`."""
+    if sums not in (None, "fp32", "bf16"):
+        raise ValueError(f"sums={sums!r}: must be 'fp32', 'bf16' or None")
+    if release not in (None, "exact", "fast"):
+        raise ValueError(f"release={release!r}: must be 'exact', 'fast' or None")
+    if sums and release:
+        raise ValueError(
+            f"sums={sums!r}: release={release!r} keeps no gradient to add up; use sums with accumulation, "
+            "and release without"
+        )
+    return Summing(str(sums)) if sums else Release(str(release)) if release else None
