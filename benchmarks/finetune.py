@@ -2,12 +2,14 @@
 
 `python benchmarks/finetune.py FOLDER` makes the runs that FOLDER lacks, each in a process of its own, then
 prints the table and draws the curves. It needs transformers, timm, scikit-learn and matplotlib, and downloads
-the two models.
+the two models. With `--memory` it gives the peak memory of each way to fine-tune a third model instead, which
+also needs bitsandbytes and torch-optimi.
 """
 
 import argparse
 import json
 import multiprocessing
+import os
 import time
 from contextlib import nullcontext
 from itertools import product
@@ -186,12 +188,120 @@ def draw(runs, path):
     plt.close(figure)
 
 
+# Peak memory
+
+LEAN = {"master": "none", "moments": "int8"}
+WAYS = {  # micro-batches in a window, and our optimizer's and stepper's options
+    "torch, bf16": (1, None, None),
+    "bitsandbytes, 8-bit": (1, None, None),
+    "optimi, gradient release": (1, None, None),
+    "surestep, lean": (1, LEAN, {"clip_norm": 1.0}),
+    "surestep, lean, exact release": (1, LEAN, {"clip_norm": 1.0, "release": "exact"}),
+    "surestep, lean, fast release": (1, LEAN, {"release": "fast"}),
+    "surestep, lean, accumulating": (2, LEAN, {"clip_norm": 1.0}),
+    "surestep, lean, fp32 sums": (2, LEAN, {"clip_norm": 1.0, "sums": "fp32"}),
+    "surestep, lean, bf16 sums": (2, LEAN, {"clip_norm": 1.0, "sums": "bf16"}),
+    "torch, bf16, accumulating": (2, None, None),
+    "bitsandbytes, 8-bit, accumulating": (2, None, None),
+    "surestep, fp32 masters and moments": (1, {}, {"clip_norm": 1.0}),
+}
+
+
+class BlockProducts(TorchDispatchMode):
+    """`WideProducts` for matrices, a block at a time: fp32 copies of whole weights would set the peak."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is not torch.ops.aten.mm.default or args[0].dtype != torch.bfloat16:
+            return operator(*args, **kwargs or {})
+        (a, b), side = args, 1024
+        result = a.new_empty(len(a), b.shape[1])
+        for rows, out in zip(a.split(side), result.split(side), strict=True):
+            for columns, block in zip(b.split(side, 1), out.split(side, 1), strict=True):
+                pairs = zip(rows.split(side, 1), columns.split(side), strict=True)
+                block.copy_(sum(left.float() @ right.float() for left, right in pairs))
+        return result
+
+
+def peer_step(way, model, lr, window):
+    """A function that takes each micro-batch's loss, written as the library's own manual has it."""
+    if way.startswith("optimi"):
+        import optimi
+
+        optimizer = optimi.AdamW(model.parameters(), lr=lr, gradient_release=True)
+        optimi.prepare_for_gradient_release(model, optimizer)
+        return lambda loss, _: loss.backward()
+    if way.startswith("bitsandbytes"):
+        import bitsandbytes
+
+        optimizer = bitsandbytes.optim.AdamW8bit(model.parameters(), lr=lr)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=lr, fused=True)
+
+    def step(loss, number):
+        (loss / window).backward()
+        if (number + 1) % window == 0:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return step
+
+
+def peak_of(way, name="HuggingFaceTB/SmolLM2-135M-Instruct", updates=2, tokens=64, lr=1e-4):
+    """The second update is the first whose backward pass meets the optimizer's state."""
+    import transformers
+
+    window, layout, options = WAYS[way]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    text = "\n".join(python_manual().lines[:200])
+    batches = torch.tensor(transformers.AutoTokenizer.from_pretrained(name).encode(text)).split(tokens)
+    if layout is None:
+        step = peer_step(way, model, lr, window)
+    else:
+        optimizer = surestep.AdamW(model.parameters(), lr=lr, **layout)
+        stepper = surestep.Stepper(model, optimizer, accumulate=window, **options)
+
+        def step(loss, _):
+            stepper.step(loss)
+
+    losses = []
+    for number in range(updates * window):
+        batch = batches[number % window][None]
+        with nullcontext() if torch.ops.mkldnn._is_mkldnn_bf16_supported() else BlockProducts():
+            loss = model(batch, labels=batch, use_cache=False).loss
+            step(loss, number)
+        losses.append(loss.item())
+    return {"peak": resident("VmHWM"), "before": losses[0], "after": losses[-window]}
+
+
+def compare_peaks(folder, one):
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or glibc would keep freed tensors, and count them
+    lines = ["| run | window | first batch's loss | peak memory, MiB |", "|---|---|---|---|"]
+    for way, (window, _, _) in WAYS.items():
+        path = folder / f"peak, {way}.json"
+        if not path.exists():
+            with multiprocessing.get_context("spawn").Pool(1) as process:
+                path.write_text(json.dumps(process.apply(peak_of, (way,))))
+            if one:
+                return
+        run = json.loads(path.read_text())
+        lines.append(
+            f"| {way} | {window} | {run['before']:.2f} to {run['after']:.2f} | {run['peak'] >> 20:,} |"
+        )
+    print("\n".join(lines))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the runs and the figure go")
     parser.add_argument("--one", action="store_true", help="stop after one run")
+    parser.add_argument("--memory", action="store_true", help="compare the peak memory of every way")
     arguments = parser.parse_args()
     arguments.folder.mkdir(exist_ok=True)
+    if arguments.memory:
+        compare_peaks(arguments.folder, arguments.one)
+        return
     runs = {}
     for name, contender in product(TASKS, CONTENDERS):
         path = arguments.folder / f"{name}, {contender}.json"

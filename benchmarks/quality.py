@@ -1,7 +1,8 @@
 """Validation loss of every layout, against stock AdamW in fp32 and in plain bf16.
 
 `python benchmarks/quality.py FOLDER` trains the runs that FOLDER lacks, on one thread, then prints the table
-and draws the curves. It needs scikit-learn, for its handwritten digits, and matplotlib.
+and draws the curves. It needs scikit-learn, for its handwritten digits, and matplotlib. With `--sums 3` it
+compares a window's sums in bf16 with those in fp32 instead.
 """
 
 import argparse
@@ -24,6 +25,7 @@ SEEDS, POINTS = range(3), 10
 STOCK = {"fp32": torch.float32, "plain bf16": torch.bfloat16}
 LAYOUTS = ["split, fp32", "split, int8", "none, bf16", "none, int8"]
 CONTENDERS = [*STOCK, *LAYOUTS]
+WINDOWS = {8: (500, 1e-3), 64: (100, 3e-3)}  # micro-batches in a window: updates, and the peak rate
 
 
 class Text:
@@ -31,11 +33,12 @@ class Text:
 
     steps, lr = 1000, 3e-4
 
-    def __init__(self, seed):
+    def __init__(self, seed, small=False):
         parts = [], []
         for at, line in enumerate(dict.fromkeys(python_manual().lines)):
             parts[at // 20 % 10 == 0].append(line)
-        self.model, self.batch = ByteTransformer(), Corpus(parts[0], seed=seed).batch
+        size = {"batch_size": 1} if small else {}
+        self.model, self.batch = ByteTransformer(), Corpus(parts[0], seed=seed, **size).batch
         self.held_out = Corpus(parts[1], batch_size=256).batch(0)
 
     def loss(self, batch):
@@ -47,9 +50,10 @@ class Digits:
 
     steps, lr = 2000, 3e-4
 
-    def __init__(self, seed):
+    def __init__(self, seed, small=False):
         from sklearn.datasets import load_digits
 
+        self.size = 4 if small else 32
         images, labels = map(torch.as_tensor, load_digits(return_X_y=True))
         self.images, self.labels = F.pad(images.float().view(-1, 1, 8, 8) / 8, (1, 1, 1, 1)), labels
         self.model = nn.Sequential(
@@ -66,7 +70,7 @@ class Digits:
         return crops + 0.4 * torch.randn(crops.shape, generator=generator), self.labels[rows]
 
     def batch(self, n):
-        picks = torch.randint(len(self.rows), (32,), generator=self.generator)
+        picks = torch.randint(len(self.rows), (self.size,), generator=self.generator)
         return self.spoilt(self.rows[picks], self.generator)
 
     def loss(self, batch):
@@ -90,8 +94,13 @@ class WideProducts(TorchFunctionMode):
         return function(*wide, **options or {}).to(arguments[0].dtype)
 
 
+def rate(n, steps):
+    """It warms up, holds, and falls to zero."""
+    return min(20 * (n + 1) / steps, 1, 2 - 2 * n / steps)
+
+
 def train(name, contender, seed):
-    """The validation loss after each tenth of the run. The rate warms up, holds, and falls to zero."""
+    """The validation loss after each tenth of the run."""
     torch.manual_seed(seed)
     task = TASKS[name](seed)
     options = {"lr": task.lr, "weight_decay": 0.1}
@@ -103,7 +112,7 @@ def train(name, contender, seed):
         surestep.cast(task.model, optimizer, "bf16-true")
     curve = []
     for n in range(task.steps):
-        optimizer.param_groups[0]["lr"] = task.lr * min(20 * (n + 1) / task.steps, 1, 2 - 2 * n / task.steps)
+        optimizer.param_groups[0]["lr"] = task.lr * rate(n, task.steps)
         optimizer.zero_grad()
         with WideProducts():
             loss = task.loss(task.batch(n))
@@ -113,6 +122,39 @@ def train(name, contender, seed):
             with torch.no_grad(), WideProducts():
                 curve.append(task.loss(task.held_out).item())
     return curve
+
+
+def train_in_windows(name, window, sums, seed):
+    """The final validation loss. Masters and moments are fp32, so that only the sums round."""
+    torch.manual_seed(seed)
+    task, (steps, lr) = TASKS[name](seed, small=True), WINDOWS[window]
+    optimizer = surestep.AdamW(task.model.parameters(), lr=lr, weight_decay=0.1)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: rate(n, steps))
+    stepper = surestep.Stepper(
+        task.model, optimizer, precision="bf16-true", accumulate=window, scheduler=scheduler, sums=sums
+    )
+    for n in range(steps * window):
+        with WideProducts():
+            loss = task.loss(task.batch(n))
+        stepper.step(loss)
+    with torch.no_grad(), WideProducts():
+        return task.loss(task.held_out).item()
+
+
+def compare_sums(folder, seeds, one):
+    losses = {}
+    for seed, name, window, sums in product(seeds, TASKS, WINDOWS, ("fp32", "bf16")):
+        path = folder / f"{name}, window {window}, {sums} sums, {seed}.json"
+        if not path.exists():
+            path.write_text(json.dumps(train_in_windows(name, window, sums, seed)))
+            if one:
+                return
+        losses[name, window, sums, seed] = json.loads(path.read_text())
+    print("| model | window | fp32 sums | bf16 sums | against fp32, by seed |\n|---|---|---|---|---|")
+    for name, window in product(TASKS, WINDOWS):
+        wide, narrow = ([losses[name, window, sums, seed] for seed in seeds] for sums in ("fp32", "bf16"))
+        by_seed = ", ".join(f"{100 * (b / a - 1):+.2f}%" for a, b in zip(wide, narrow, strict=True))
+        print(f"| {name} | {window} | {mean(wide):.4f} | {mean(narrow):.4f} | {by_seed} |")
 
 
 def gaps(curves, name, contender, point):
@@ -154,9 +196,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the runs and the figure go")
     parser.add_argument("--one", action="store_true", help="stop after one run")
+    parser.add_argument("--sums", type=int, metavar="SEEDS", help="compare the sums, over so many seeds")
     arguments = parser.parse_args()
     arguments.folder.mkdir(exist_ok=True)
     torch.set_num_threads(1)
+    if arguments.sums:
+        compare_sums(arguments.folder, range(arguments.sums), arguments.one)
+        return
     curves = {}
     for seed, name, contender in product(SEEDS, TASKS, CONTENDERS):
         path = arguments.folder / f"{name}, {contender}, {seed}.json"
