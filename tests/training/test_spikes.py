@@ -13,6 +13,7 @@ from torch import nn
 
 import surestep
 from surestep import SpikeGuard
+from surestep.training.spikes import Spikes
 from tests.support import fake_gpu, ranks
 from tests.support.steppers import NAN, Point, assert_identical, descend, point, snapshot, value
 
@@ -61,6 +62,15 @@ def test_the_decisions_follow_the_rule(path, seed, history, patience, summed):
         model, stepper = point(spikes=guard, reduction="sum" if summed else "mean", clip_norm=0.01)
         reports = [stepper.step(model(norm), weight=2.0 ** draw.integers(5)) for norm in norms]
         assert [report.reason for report in reports] == list(by_the_rule(guard, norms))
+
+
+def test_the_limit_is_that_of_numpy_for_any_history_also_with_ties():
+    draw, guard = np.random.default_rng(0), SpikeGuard(deviations=1, ratio=1, warmup=1)
+    for size in [*range(1, 9), 127, 128] * 20:
+        x, spikes = draw.exponential(2, size).round(draw.integers(3)), Spikes(guard, mean=True, ranks=1)
+        spikes.load({"log_norms": x.tolist(), "streak": 0})
+        expected = np.exp(np.median(x) + 1.4826 * np.median(np.abs(x - np.median(x))))
+        assert spikes.limit_for(1, accumulate=1).value() == pytest.approx(expected, rel=1e-12)
 
 
 def test_the_defaults_start_after_32_norms_that_are_not_zero(backend):

@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from statistics import median
 from typing import Any
 
 from torch import Tensor
@@ -67,6 +66,28 @@ def guard_of(spikes: object) -> SpikeGuard | None:
     if not isinstance(spikes, SpikeGuard):
         raise ValueError(f"spikes={spikes!r}: must be True, False or a surestep.SpikeGuard")
     return spikes
+
+
+def _median(ordered: list[float]) -> float:
+    return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
+
+
+def _median_distance(ordered: list[float], middle: float) -> float:
+    """The median of |x − middle|, by bisection: the nearer half of the values is a run of `ordered`."""
+    size, start = (len(ordered) + 1) // 2, 0
+    last = len(ordered) - size
+    while start < last:
+        at = (start + last) // 2
+        if middle - ordered[at] > ordered[at + size] - middle:
+            start = at + 1
+        else:
+            last = at
+    inside = max(middle - ordered[start], ordered[start + size - 1] - middle)
+    if len(ordered) % 2:
+        return inside
+    below = middle - ordered[start - 1] if start else math.inf
+    above = ordered[start + size] - middle if start + size < len(ordered) else math.inf
+    return (inside + min(below, above)) / 2
 
 
 class NoSpikes:
@@ -136,7 +157,7 @@ class Spikes(NoSpikes):
             log.warning(
                 "update %d is applied although its gradient norm, %.3g, follows %d spikes in a row: the "
                 "level has changed from about %.3g, and the spike guard starts a new history",
-                *(report.updates, norm, self.streak, math.exp(median(self._sorted))),
+                *(report.updates, norm, self.streak, math.exp(_median(self._sorted))),
             )
             self.load(None)
         self.streak = 0
@@ -159,12 +180,13 @@ class Spikes(NoSpikes):
         insort(self._sorted, logarithm)
 
     def _set_norm(self) -> None:
-        """The limit for a full window. Sorting is quick here, since each list is one or two sorted runs."""
+        """The limit for a full window."""
         guard, self._norm = self._guard, math.inf
         if len(self._logs) >= guard.warmup:
-            middle = median(self._sorted)
-            spread = _SIGMA * median([abs(each - middle) for each in self._sorted])
-            margin = max(guard.deviations * spread, math.log(guard.ratio))
+            middle = _median(self._sorted)
+            margin = max(
+                guard.deviations * _SIGMA * _median_distance(self._sorted, middle), math.log(guard.ratio)
+            )
             self._norm = math.exp(min(middle + margin, _LARGEST_EXPONENT))
 
     def state(self) -> dict[str, Any]:
