@@ -1,5 +1,6 @@
-"""The scripts behind docs/evidence.md, at sizes that need no download."""
+"""The scripts behind the docs' evidence, at sizes that need no download."""
 
+import importlib
 import runpy
 import subprocess
 import sys
@@ -80,3 +81,20 @@ def test_emulated_products_are_the_exact_ones_rounded_once(finetune):
     with finetune.WideProducts():
         product = a @ b
     assert torch.equal(product, (a.double() @ b.double()).bfloat16())
+
+
+def test_the_study_of_spikes_gives_each_contender_the_same_training(monkeypatch):
+    """No rule is past its warm-up here, so only the control differs."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    study = vars(importlib.import_module("spikes"))
+    del sys.modules["spikes"], sys.modules["quality"]
+    study.update(WINDOWS=3, PLANTED=1, FIRST_PLANTED=1, UPDATES=2, WIDTH=8)
+    runs = {name: [train(0)] for name, train in (study["TRAINED"] | study["CLEAN"]).items()}
+    losses = {name: runs[name][0]["held out"] for name in study["TRAINED"]}
+    for name in "OLMo's rule", "ZClip", "the guard", "the guard and quarantine":
+        assert losses[name] == pytest.approx(losses["only the clip"], abs=1e-5)
+    assert losses["the corrupt micro-batches left out"] != pytest.approx(losses["only the clip"], abs=1e-4)
+    assert "| 0 of 1 | 0 |" in study["losses_table"](runs)
+    assert "| GAN | 4 | 0 | 0 | 0 |" in study["alarms_table"](runs)
+    for rule in study["MeanAndSigma"](), study["ZClipAlarms"]():
+        assert [rule.alarms(1.0, norm) for norm in [1.0, 1.5] * 32 + [9.0]] == [False] * 64 + [True]

@@ -22,3 +22,15 @@ def test_the_example_finds_each_fault_that_it_plants(capsys):
         "inf starts in the backward pass of the loss function",
         "inf starts in the forward pass of blocks.2 (Block)",
     ]
+
+
+def test_the_example_finds_the_rows_that_it_plants(capsys, caplog):
+    caplog.set_level("WARNING", "surestep")  # which puts back the level that the example sets
+    runpy.run_path(str(ROOT / "examples/find_the_bad_rows.py"), run_name="__main__")
+    assert re.findall(r"^row (\d+)", capsys.readouterr().out, re.MULTILINE) == [
+        "77",
+        "123",
+        "451",
+        "600",
+        "908",
+    ]
