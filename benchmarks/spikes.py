@@ -169,7 +169,7 @@ def transformer(seed, contender=with_stepper, corruption=None, left_out=False, l
         )
     with torch.no_grad():
         held_out = model.loss(Corpus(manual()[1], batch_size=512).batch(0)).item()
-    return {"held out": held_out, "planted": sorted(planted), "series": [rows]}
+    return {"held out": held_out, "planted": [] if left_out else sorted(planted), "series": [rows]}
 
 
 # Clean tasks, for false alarms

@@ -42,7 +42,14 @@ def test_a_plain_loop_updates_and_skips(way):
 
 @pytest.mark.parametrize(
     "options",
-    [{"loss_scale": 8}, {"clip_norm": 1}, {"clip_value": 1}, {"accumulate": 2}, {"precision": "bf16-true"}],
+    [
+        {"loss_scale": 8},
+        {"clip_norm": 1},
+        {"clip_value": 1},
+        {"accumulate": 2},
+        {"precision": "bf16-true"},
+        {"spikes": True},
+    ],
     ids=min,
 )
 def test_a_stepper_refuses_what_would_be_lost(options):
@@ -76,6 +83,7 @@ def test_so_do_the_other_ways_in():
     for attempt in (
         lambda: surestep.guarded_step(optimizer, loss_scale=8),
         lambda: surestep.guarded_step(optimizer, clip_norm=1),
+        lambda: surestep.Stepper(model, optimizer).run([X], model, quarantine=print),
         lambda: surestep.cast(model, optimizer, "bf16-true"),
         lambda: amp.initialize(model, optimizer, opt_level="O1"),
     ):

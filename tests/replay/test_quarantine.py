@@ -107,10 +107,11 @@ def run(gradients, history=(), **options):
     return stepper, report, found
 
 
-def test_a_micro_batch_is_judged_by_the_limit_for_one(backend, caplog):
-    stepper, report, found = run([1, 4.1, 3.9, 1], history=[1], clip_norm=100)
-    assert (found, report.dropped, value(stepper)) == ([4.1], 1, pytest.approx(-1 - 5.9 / 3))
-    assert caplog.messages == ["update 2  loss 1  grad norm 1.97  lr 1  dropped 1"]
+@pytest.mark.parametrize("options", [{}, {"precision": "bf16-true", "sums": "fp32"}], ids=["fp32", "sums"])
+def test_a_micro_batch_is_judged_by_the_limit_for_one(backend, caplog, options):
+    stepper, report, found = run([1, 4.125, 3.875, 1], history=[1], clip_norm=100, **options)
+    assert (found, report.dropped, value(stepper)) == ([4.125], 1, pytest.approx(-1 - 5.875 / 3))
+    assert caplog.messages == ["update 2  loss 1  grad norm 1.96  lr 1  dropped 1"]
 
 
 @either_path

@@ -76,13 +76,14 @@ def test_with_zero():
     )
 
 
+@pytest.mark.parametrize("sums", [None, "fp32"])
 @ranks.on(2)
-def test_in_fp16_with_replays_of_its_own():
+def test_in_fp16_with_replays_of_its_own(sums):
     def halved(model):
         return ranks.wrap(model.half())
 
     scale = surestep.DynamicLossScale(2.0**20, 64.0, growth_interval=1, min_scale=1)
-    compare(halved, tolerance=2e-3, precision="fp16-true", loss_scale=scale)
+    compare(halved, tolerance=2e-3, precision="fp16-true", loss_scale=scale, sums=sums)
 
 
 @pytest.mark.parametrize("engine", ["fsdp2", "hsdp"])
