@@ -379,7 +379,7 @@ def test_the_constructor_refuses_parts_that_do_not_fit():
         ({"optimizer": "lamb"}, "'lamb': not one of .*adam"),
         ({"lr": 0.1}, "lr=0.1: must be a list"),
         ({"fp16_init_scale": 0}, "fp16_init_scale"),
-        ({"threshold_loss_scale": 1}, "threshold_loss_scale"),
+        ({"threshold_loss_scale": -1}, "threshold"),
         ({"use_bmuf": True}, "use_bmuf"),
     ],
 )
@@ -417,7 +417,7 @@ print(isinstance(optimizer, fairseq.optim.FairseqOptimizer), w.tolist())
 
 @pytest.mark.slow
 def test_beside_fairseq_it_is_one_of_its_optimizers_and_builds_its_others(tmp_path):
-    (tmp_path / "fairseq").mkdir()  # the real one does not install
+    (tmp_path / "fairseq").mkdir()  # with the interface of 0.6, which no longer installs
     (tmp_path / "fairseq" / "optim.py").write_text(STAND_IN)
     env = {**os.environ, "SURESTEP_BACKEND": "reference"}
     output = subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=tmp_path, env=env, text=True)

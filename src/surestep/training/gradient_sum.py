@@ -104,6 +104,11 @@ class GradientSum:
             self._rewrite(c)
             self._left = _marks(self._grads())
 
+    def expect_edit(self) -> None:
+        """Call this before code that may fill `.grad`, or write it through `.data`, unnoticed."""
+        self._follow_zero_grad()
+        self._measured = None
+
     def judge(self, scale: float, max_norm: float = math.inf) -> Judgement:
         """Check and clip the gradients, or drop them if they overflowed. It waits for the device."""
         gradients, measurement, decision = self._verdict(Clip(max_norm), scale)

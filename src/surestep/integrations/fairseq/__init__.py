@@ -1,4 +1,4 @@
-"""fairseq's `FP16Optimizer` on the fused kernels. It works without fairseq, from an `argparse.Namespace`."""
+"""fairseq's `FP16Optimizer` on the fused kernels. It also works without fairseq, from a `Namespace`."""
 
 from surestep.integrations.fairseq.fp16_optimizer import FP16Optimizer
 from surestep.integrations.fairseq.scaler import DynamicLossScaler

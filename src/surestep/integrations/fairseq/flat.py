@@ -106,36 +106,44 @@ class Masters:
         self._adopt()
 
 
-def unflattened(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
-    """A state that fairseq wrote, as one with an entry for each trainable parameter."""
-    params, groups = adapter_for(optimizer).parameters(), saved["param_groups"]
-    if (lengths := [len(group["params"]) for group in groups]) != [1]:
+def from_fairseq(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """A state that fairseq wrote, as one of `optimizer`, with an entry for each trainable parameter."""
+    params = adapter_for(optimizer).parameters()
+    state, group = _entries(saved, params), {**saved["param_groups"][0], "params": list(range(len(params)))}
+    if isinstance(optimizer, Adam):
+        if any("exp_avg_scale" in entry for entry in state.values()):
+            raise ValueError("state_dict: --fp16-adam-stats has scaled its moments; reset the optimizer")
+        if (step := group.pop("step", None)) is not None:  # with Apex installed, fairseq's adam counts there
+            state = {at: {**entry, "step": step} for at, entry in state.items() if entry}
+    if isinstance(optimizer, NAG):
+        if "lr_old" not in group:
+            raise ValueError(
+                "state_dict: it has no 'lr_old', so nag did not save it; use the optimizer that did"
+            )
+        rate, group["nesterov"] = group.pop("lr_old"), False
+        for entry in state.values():
+            if rate and "momentum_buffer" in entry:
+                entry["momentum_buffer"] = entry["momentum_buffer"].float() / -rate
+    return {"state": state, "param_groups": [group]}
+
+
+def _entries(saved: Mapping[str, Any], params: list[Tensor]) -> dict[int, dict[str, Any]]:
+    """The state of each trainable parameter, by its position."""
+    groups, trainable = saved["param_groups"], _trainable(params)
+    if (lengths := [len(group["params"]) for group in groups]) not in ([1], [len(params)]):
         raise ValueError(
-            f"state_dict: its groups have {lengths} parameters, so it is not the state of an FP16Optimizer, "
-            "which has one flat parameter; reset the optimizer"
+            f"state_dict: its groups have {lengths} parameters, so it is not this FP16Optimizer's state, "
+            f"which has one flat parameter, or {len(params)} if they are not flattened; reset the optimizer"
         )
-    group, trainable = {**groups[0]}, _trainable(params)
-    flat_state = {**saved["state"].get(group["params"][0], {})}
-    for key, value in flat_state.items():
+    found = [saved["state"].get(key, {}) for key in groups[0]["params"]]
+    if len(found) > 1:  # --fp16-no-flatten-grads, or --bf16
+        return {at: {**found[at]} for at, param in enumerate(params) if param.requires_grad}
+    for key, value in found[0].items():
         # Given frozen parameters, fairseq makes room for them, but packs the others to the front.
         if _is_flat(key, value) and len(value) not in (_size(trainable), _size(params)):
             raise ValueError(
                 f"state_dict: its {key} has {len(value)} elements, but the trainable parameters have "
                 f"{_size(trainable)}; it is of another model, or other parameters were frozen"
             )
-    if isinstance(optimizer, Adam):
-        if "exp_avg_scale" in flat_state:
-            raise ValueError("state_dict: --fp16-adam-stats has scaled its moments; reset the optimizer")
-        if "step" in group:  # with Apex installed, fairseq's adam counts there
-            flat_state["step"] = group.pop("step")
-    if isinstance(optimizer, NAG):
-        if "lr_old" not in group:
-            raise ValueError(
-                "state_dict: it has no 'lr_old', so nag did not save it; use the optimizer that did"
-            )
-        if (rate := group.pop("lr_old")) and "momentum_buffer" in flat_state:
-            flat_state["momentum_buffer"] = flat_state["momentum_buffer"].float() / -rate
-        group["nesterov"] = False
     positions = {id(param): at for at, param in enumerate(params)}
-    state = {positions[id(param)]: _entry(flat_state, param, start) for param, start in _starts(trainable)}
-    return {"state": state, "param_groups": [{**group, "params": list(range(len(params)))}]}
+    return {positions[id(param)]: _entry(found[0], param, start) for param, start in _starts(trainable)}

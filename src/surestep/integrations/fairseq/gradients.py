@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from surestep.host_api import GradientSum
+from surestep.host_api import GradientSum, Judgement
 
 
 class Gradients(GradientSum):
@@ -19,6 +21,21 @@ class Gradients(GradientSum):
         vars(self).update(state)
         if "_keeper" in state:  # its name in pickles of release 0.1.0
             self.optimizer = vars(self).pop("_keeper")
+
+    def judge_as_part(self, scale: float, max_norm: float, whole: Callable[[float], float]) -> Judgement:
+        """`judge`, for a part of a model. `whole` makes the model's norm from the part's.
+
+        It may be a collective, so it is also called after an overflow, which then reaches every part.
+        """
+        counts, own = not self.counted, self.judge(scale)
+        norm = whole(math.inf if own.overflow else own.norm)
+        if own.overflow or not math.isfinite(norm):
+            self.clear()
+            return own._replace(overflow=True, norm=norm, counts=True)
+        if norm > max_norm:
+            self.multiply(max_norm / norm, scale)
+        self.counted = True
+        return self.judge(scale)._replace(norm=norm, counts=counts)
 
     def process_group(self, needed: bool) -> dist.ProcessGroup | None:
         if self._world_size == 1:

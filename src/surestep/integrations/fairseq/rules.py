@@ -57,7 +57,7 @@ def build(args: Any, params: list[Tensor]) -> Any:
             known = ", ".join(sorted({*_FUSED, *registered}))
             others = "" if options.optim else "; any other needs fairseq, which cannot be imported"
             raise ValueError(f"optimizer={name!r}: not one of {known}{others}")
-        return options.optim.build_optimizer(args, params)
+        return options.optim.build_optimizer(args.optimizer if options.is_nested(args) else args, params)
     config = {"lr": listed(args, "lr")[0], "weight_decay": option(args, "weight_decay")}
     if name == "adam":
         config |= {"betas": _betas(option(args, "adam_betas")), "eps": option(args, "adam_eps")}
