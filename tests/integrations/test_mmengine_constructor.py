@@ -147,9 +147,15 @@ def test_a_bad_config_is_refused(arguments, message):
         YOLOv5OptimizerConstructor(*arguments)(Net())
 
 
+@pytest.mark.parametrize("arguments", [({},), (config(), {"a": 64})])
+def test_where_mmyolo_asserts_the_error_is_an_assertion_error_too(arguments):
+    with pytest.raises(AssertionError):
+        YOLOv5OptimizerConstructor(*arguments)
+
+
 @pytest.fixture
 def mmyolo(tmp_path, monkeypatch):
-    """A package laid out like mmyolo, which needs a compiled mmcv 2: a child registry that fills lazily."""
+    """A package like mmyolo, which cannot be imported beside mmcv 1: a child registry that fills lazily."""
     package = tmp_path / "mmyolo"
     package.mkdir()
     (package / "__init__.py").touch()

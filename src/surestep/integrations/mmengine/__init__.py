@@ -11,7 +11,7 @@ from surestep import Adam as SurestepAdam  # noqa: E402
 from surestep import AdamW as SurestepAdamW  # noqa: E402
 from surestep.host_api import OPTIMIZER_TYPES  # noqa: E402
 from surestep.integrations.mmengine.constructor import YOLOv5OptimizerConstructor, register  # noqa: E402
-from surestep.integrations.mmengine.hooks import CheckpointHook, ParamSchedulerHook  # noqa: E402
+from surestep.integrations.mmengine.hooks import CheckpointHook, EMAHook, ParamSchedulerHook  # noqa: E402
 from surestep.integrations.mmengine.wrapper import SurestepOptimWrapper  # noqa: E402
 
 __all__ = [
@@ -30,6 +30,6 @@ for _name, _kind in OPTIMIZER_TYPES.items():
     if "." not in _name:  # mmengine finds the others by importing them
         OPTIMIZERS.register_module(_name, force=True, module=_kind)
 OPTIM_WRAPPERS.register_module(force=True, module=SurestepOptimWrapper)
-HOOKS.register_module(force=True, module=CheckpointHook)
-HOOKS.register_module(force=True, module=ParamSchedulerHook)
+for _hook in (CheckpointHook, EMAHook, ParamSchedulerHook):
+    HOOKS.register_module(force=True, module=_hook)
 register()

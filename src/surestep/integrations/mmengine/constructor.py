@@ -22,6 +22,10 @@ from surestep.host_api import count, log
 _BASE = "base_total_batch_size"
 
 
+class _ConfigError(ValueError, AssertionError):
+    """Also what mmyolo's constructor raises, which asserts."""
+
+
 class YOLOv5OptimizerConstructor:
     """Builds an optim wrapper over three groups: decayed weights, norms and biases, in that order.
 
@@ -37,10 +41,10 @@ class YOLOv5OptimizerConstructor:
         if not isinstance(optim_wrapper_cfg, dict):
             raise TypeError(f"optim_wrapper_cfg: got a {type(optim_wrapper_cfg).__name__}; give a dict")
         if not isinstance(optim_wrapper_cfg.get("optimizer"), Mapping):
-            raise ValueError("optim_wrapper_cfg: it needs the optimizer's config: optimizer=dict(type=...)")
+            raise _ConfigError("optim_wrapper_cfg: it needs the optimizer's config: optimizer=dict(type=...)")
         paramwise_cfg = {_BASE: 64} if paramwise_cfg is None else paramwise_cfg
         if not isinstance(paramwise_cfg, Mapping) or set(paramwise_cfg) != {_BASE}:
-            raise ValueError(
+            raise _ConfigError(
                 f"paramwise_cfg={paramwise_cfg!r}: it must hold {_BASE} and nothing else, since the three "
                 "groups are fixed; for rules by name, use DefaultOptimWrapperConstructor"
             )

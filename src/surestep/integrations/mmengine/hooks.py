@@ -1,4 +1,4 @@
-"""Two of the runner's default hooks. They act as the stock ones do, unless a wrapper is ours."""
+"""Three of the runner's hooks. They act as the stock ones do, unless a wrapper is ours."""
 
 from __future__ import annotations
 
@@ -8,11 +8,18 @@ from typing import Any
 from mmengine import hooks
 from mmengine.optim import OptimWrapperDict
 
+from surestep.integrations.mmengine.averaging import follow_masters
 from surestep.integrations.mmengine.wrapper import SurestepOptimWrapper
 
 
 class CheckpointHook(hooks.CheckpointHook):
     """Only rank 0 saves, so the ranks first share the open window."""
+
+    def before_run(self, runner: Any) -> None:
+        # Nearly every runner has this hook, so it reaches the EMA hooks that the registry did not build.
+        for hook in runner.hooks:
+            if isinstance(hook, hooks.EMAHook) and hasattr(hook, "ema_model"):
+                follow_masters(hook, _ours(runner))
 
     def after_val_epoch(self, runner: Any, metrics: Any) -> None:
         self._share(runner)  # now, since ranks with a validation loss each may disagree on saving again
@@ -23,10 +30,17 @@ class CheckpointHook(hooks.CheckpointHook):
         super()._save_checkpoint_with_step(runner, step, meta)
 
     def _share(self, runner: Any) -> None:
-        held = runner.optim_wrapper
-        for wrapper in held.values() if isinstance(held, OptimWrapperDict) else [held]:
-            if self.save_optimizer and isinstance(wrapper, SurestepOptimWrapper) and wrapper._embedded:
+        for wrapper in _ours(runner):
+            if self.save_optimizer and wrapper._embedded:
                 wrapper._embedded.checkpoint.share()
+
+
+class EMAHook(hooks.EMAHook):
+    """Of half weights, it averages the masters, in fp32."""
+
+    def before_run(self, runner: Any) -> None:
+        super().before_run(runner)
+        follow_masters(self, _ours(runner))
 
 
 class ParamSchedulerHook(hooks.ParamSchedulerHook):
@@ -42,6 +56,12 @@ class ParamSchedulerHook(hooks.ParamSchedulerHook):
         elif _skipped(held):
             return
         super().after_train_iter(SimpleNamespace(param_schedulers=due), *args, **kwargs)
+
+
+def _ours(runner: Any) -> list[SurestepOptimWrapper]:
+    held = runner.optim_wrapper
+    wrappers = held.values() if isinstance(held, OptimWrapperDict) else [held]
+    return [wrapper for wrapper in wrappers if isinstance(wrapper, SurestepOptimWrapper)]
 
 
 def _skipped(wrapper: Any) -> bool:
