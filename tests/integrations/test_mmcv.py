@@ -350,3 +350,34 @@ def test_a_missing_host_names_its_extra(monkeypatch, host):
     monkeypatch.setitem(sys.modules, host, None)
     with pytest.raises(ImportError, match=f'extra "{host}"'):
         runpy.run_module(f"surestep.integrations.{host}")
+
+
+def test_the_hooks_count_their_windows_as_mmcvs_do(tmp_path):
+    def counts(hook):
+        return hook.divisible_iters, hook.remainder_iters, hook.initialized
+
+    theirs = stock_fp16(cumulative_iters=3)
+    runner = runner_for(Net(), tmp_path, FP16, iters=8)
+    assert counts(hook_of(runner)) == counts(theirs) == (0, 0, False)
+    run(runner)
+    run(runner_for(Net(), tmp_path, theirs, iters=8, meta={}))
+    assert counts(hook_of(runner)) == counts(theirs) == (6, 2, True)
+    assert hook_of(runner).loss_scaler.state_dict() == theirs.loss_scaler.state_dict()
+
+
+@pytest.mark.parametrize("assigned", [False, True])
+def test_the_loss_scaler_can_be_set_before_the_run(tmp_path, assigned):
+    runner = runner_for(Net(), tmp_path, scaled({"growth_interval": 5} if assigned else DYNAMIC), iters=2)
+    hook, given = hook_of(runner), torch.amp.GradScaler("cpu", init_scale=8, growth_interval=2)
+    if assigned:
+        hook.loss_scaler = given
+    else:
+        hook.loss_scaler.load_state_dict(given.state_dict())
+    scaler = hook.loss_scaler
+    assert (scaler.is_enabled(), scaler.get_scale(), scaler.get_growth_interval()) == (True, 8, 2)
+    run(runner)
+    assert scaler.get_scale() == hook.stepper.loss_scale == 16
+    with pytest.raises(RuntimeError, match="would do it twice"):
+        scaler.scale(torch.ones(()))
+    with pytest.raises(RuntimeError, match="the run has begun"):
+        hook.loss_scaler = given

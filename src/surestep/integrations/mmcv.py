@@ -14,8 +14,8 @@ from mmcv import runner as stock
 from mmcv.utils import Registry
 
 from surestep import DynamicLossScale, Stepper
-from surestep.host_api import OPTIMIZER_TYPES, LossScale, count, positive, swap_for_fused
-from surestep.integrations._grad_scaler import load_scale, rule_for, scale_state
+from surestep.host_api import OPTIMIZER_TYPES, LossScale, Scaler, count, positive, swap_for_fused
+from surestep.integrations._grad_scaler import ScalerView, load_scale, rule_for, scale_state
 from surestep.integrations._iterations import DONE, GradClip, Iterations, clipping, window_length
 from surestep.integrations.apex._driver import Driver, driver_of, stepper_arguments
 
@@ -37,7 +37,14 @@ class GradientCumulativeOptimizerHook(stock.GradientCumulativeOptimizerHook):
         cumulative_iters: Micro-batches in a window.
         grad_clip: The arguments of `clip_grad_norm_`. With them, `grad_norm` is logged.
         detect_anomalous_params: Log the parameters that the loss does not depend on.
+
+    Attributes:
+        divisible_iters, remainder_iters: The iterations of the run's full windows, and of its short last one.
+        initialized: Whether those are known, which is from the first iteration on.
     """
+
+    divisible_iters = remainder_iters = 0
+    initialized = False
 
     def __init__(
         self, cumulative_iters: int = 1, grad_clip: GradClip = None, detect_anomalous_params: bool = False
@@ -72,6 +79,8 @@ class GradientCumulativeOptimizerHook(stock.GradientCumulativeOptimizerHook):
             runner._iter += 1
 
     def before_train_iter(self, runner: Any) -> None:
+        self.remainder_iters = (runner.max_iters or 0) % self.cumulative_iters
+        self.divisible_iters, self.initialized = (runner.max_iters or 0) - self.remainder_iters, True
         length = window_length(runner.iter, self.cumulative_iters, runner.max_iters)
         self._iterations.before_forward(runner.iter, length, self._ends_window(runner))
 
@@ -114,6 +123,8 @@ class GradientCumulativeFp16OptimizerHook(
         coalesce, bucket_size_mb, distributed: Idle, as in mmcv's own: DDP reduces the gradients.
     """
 
+    _before_run: Scaler | None = None  # what `loss_scaler` stands for until there is a stepper
+
     def __init__(
         self,
         cumulative_iters: int = 1,
@@ -128,6 +139,27 @@ class GradientCumulativeFp16OptimizerHook(
         self.coalesce, self.bucket_size_mb, self.distributed = coalesce, bucket_size_mb, distributed
         self._loss_scale = _loss_scale(loss_scale)
 
+    @property
+    def loss_scaler(self) -> ScalerView:
+        """The loss scale, to read, save and load as a `GradScaler`'s. Before the run one may be assigned."""
+        return ScalerView(self._scaler)
+
+    @loss_scaler.setter
+    def loss_scaler(self, scaler: Any) -> None:
+        if hasattr(self, "_iterations"):
+            raise RuntimeError("loss_scaler: the run has begun with another; call its load_state_dict()")
+        state = scaler.state_dict()  # empty if it is off
+        rule = {key: state[key] for key in state.keys() - {"scale", "_growth_tracker"}}
+        self._loss_scale = rule_for({"init_scale": state["scale"], **rule}) if state else None
+        self._before_run = None
+        self.loss_scaler.load_state_dict(state)
+
+    def _scaler(self) -> Scaler:
+        if hasattr(self, "_iterations"):
+            return self._iterations.scaler
+        self._before_run = self._before_run or Scaler(self._loss_scale, fp16=True)
+        return self._before_run
+
     def _stepper(self, runner: Any) -> Stepper:
         stock.wrap_fp16_model(runner.model)
         runner.optimizer = swap_for_fused(runner.optimizer)
@@ -137,7 +169,8 @@ class GradientCumulativeFp16OptimizerHook(
         super().before_run(runner)
         if not self._iterations.checkpoint.loaded:  # a stock hook keeps its scale in `meta`
             saved = (runner.meta or {}).get("fp16", {}).get("loss_scaler")
-            load_scale(self._iterations.scaler, _upgraded(saved))
+            early = self._before_run and scale_state(self._before_run)
+            load_scale(self._iterations.scaler, _upgraded(saved) or early)
 
     def after_train_iter(self, runner: Any) -> None:
         super().after_train_iter(runner)
