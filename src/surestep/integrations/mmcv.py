@@ -169,7 +169,7 @@ class GradientCumulativeFp16OptimizerHook(
         super().before_run(runner)
         if not self._iterations.checkpoint.loaded:  # a stock hook keeps its scale in `meta`
             saved = (runner.meta or {}).get("fp16", {}).get("loss_scaler")
-            early = self._before_run and scale_state(self._before_run)
+            early = scale_state(self._before_run) if self._before_run else None
             load_scale(self._iterations.scaler, _upgraded(saved) or early)
 
     def after_train_iter(self, runner: Any) -> None:

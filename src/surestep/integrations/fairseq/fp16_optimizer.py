@@ -60,7 +60,7 @@ class FP16Optimizer(Base):  # type: ignore[misc]
             fp32_optimizer.step = _refuse_step
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self)  # fairseq's base class would pickle the torch optimizer alone
+        return self.__dict__  # fairseq's base class would pickle the torch optimizer alone
 
     @classmethod
     def build_optimizer(cls, args: Any, params: Iterable[Tensor]) -> FP16Optimizer:
@@ -88,12 +88,12 @@ class FP16Optimizer(Base):  # type: ignore[misc]
     @property
     def fp32_optimizer(self) -> Any:
         """The one that was given or built. A fused one has fairseq's members, which act as these do."""
-        held = vars(self)["fp32_optimizer"]
+        held = self.__dict__["fp32_optimizer"]
         return _Fp32Optimizer(self) if isinstance(held, rules.Configured) else held
 
     @fp32_optimizer.setter
     def fp32_optimizer(self, optimizer: Any) -> None:
-        vars(self)["fp32_optimizer"] = optimizer
+        self.__dict__["fp32_optimizer"] = optimizer
 
     @property
     def lr_scheduler(self) -> Any:
