@@ -1,9 +1,14 @@
 import re
 import runpy
+import signal
+import subprocess
+import sys
 
 import pytest
+import torch
 
 from tests.support.processes import ROOT
+from tests.support.tensors import assert_same
 
 
 @pytest.mark.slow
@@ -34,3 +39,29 @@ def test_the_example_finds_the_rows_that_it_plants(capsys, caplog):
         "600",
         "908",
     ]
+
+
+# Dies in the middle of a window, some updates after its third checkpoint.
+KILLED = """
+import itertools, os, runpy, signal, sys, surestep
+calls, log = itertools.count(), surestep.Stepper.log
+def dying(self, **values):
+    if next(calls) == 350:
+        os.kill(os.getpid(), signal.SIGKILL)
+    log(self, **values)
+surestep.Stepper.log = dying
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+def test_the_training_script_survives_a_kill_bit_for_bit(tmp_path, capsys):
+    script, whole, cut = ROOT / "examples/train.py", tmp_path / "whole", tmp_path / "cut"
+    main = runpy.run_path(str(script))["main"]
+    main(whole)
+    assert float(capsys.readouterr().out.split()[-1]) < 0.3
+    assert subprocess.run([sys.executable, "-c", KILLED, script, cut]).returncode == -signal.SIGKILL
+    main(cut)
+    assert capsys.readouterr().out.startswith("resumed after update 75")
+    assert_same(*(torch.load(each / "checkpoint.pt")["trained"] for each in (cut, whole)))
+    assert (cut / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()

@@ -4,24 +4,16 @@ import subprocess
 import sys
 import warnings
 from operator import attrgetter
-from pathlib import Path
 
 import pytest
 import torch
 
 import surestep
+from tests.support.pages import DOCS, examples
+from tests.support.processes import ROOT
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-HOSTS = sorted((ROOT / "docs" / "hosts").glob("*.md"))
-
-
-def examples(page):
-    """The page with all but its Python blanked, so that a traceback has the page's lines."""
-    text, code = page.read_text(encoding="utf-8"), ""
-    for block in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        code += "\n" * (text.count("\n", 0, block.start(1)) - code.count("\n")) + block[1]
-    return code
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+HOSTS = sorted((DOCS / "hosts").glob("*.md"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -29,6 +21,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("ignore", module="torchdata")  # it calls a function that torch has deprecated
         exec(compile(examples(page), str(page), "exec"), {"__name__": "example"})
 
 
@@ -56,7 +49,7 @@ def test_the_reference_has_every_public_name_with_its_real_arguments():
     def arguments(function):
         return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
 
-    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8").partition("## Commands")[0]
+    page = (DOCS / "api.md").read_text(encoding="utf-8").partition("## Commands")[0]
     rows = dict(re.findall(r"^\| \[`([\w.]+)`\]\S+ \| (?:`\((.*)\)`)?", page, re.MULTILINE))
     public = {*surestep.__all__, *(f"groups.{name}" for name in surestep.groups.__all__)}
     assert rows.keys() == public - {"groups"}
