@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -22,6 +23,7 @@ from surestep.optim.precision import Model, as_module
 from surestep.report import Report
 from surestep.training.core import Core
 from surestep.training.ema import EMA, ema_of
+from surestep.training.engines import refuse_pipeline
 from surestep.training.hooks import GradientHook
 from surestep.training.intake import intake_for
 from surestep.training.micro_batch import Batch, LossFunction
@@ -35,7 +37,7 @@ class Stepper:
     """Everything between the loss and the new weights.
 
     Args:
-        model: A module, plain, compiled, DDP or FSDP2, or a container of the modules that are trained.
+        model: A module, plain, compiled or spread over ranks, or a container of the modules that are trained.
         optimizer: One or several, ours or foreign. They share one norm and one decision.
         precision: How the model is cast, in place, and whether `forward` autocasts. None changes nothing.
         keep_fp32: Globs on the names of parameters that must not be narrowed.
@@ -52,6 +54,8 @@ class Stepper:
         spikes: Skips an update whose gradient norm is far above the last ones: True, or a `SpikeGuard`.
         sums: Adds each half gradient to a sum in this dtype as soon as backward has made it, and frees it.
         release: Updates each parameter during backward, and keeps no gradient. "exact" runs it twice.
+        replicas: The process group over which an unwrapped model's gradients are averaged. False says that
+            the ranks of the job train apart.
     """
 
     def __init__(
@@ -74,6 +78,7 @@ class Stepper:
         spikes: bool | SpikeGuard | None = None,
         sums: Literal["fp32", "bf16"] | None = None,
         release: Literal["exact", "fast"] | None = None,
+        replicas: ProcessGroup | Literal[False] | None = None,
     ) -> None:
         if reduction not in ("mean", "sum"):
             raise ValueError(f"reduction={reduction!r}: must be 'mean' or 'sum'")
@@ -92,6 +97,7 @@ class Stepper:
             ema=ema_of(ema),
             spikes=guard_of(spikes),
             intake=intake_for(sums, release),
+            replicas=replicas,
         )
         join_trainer(self._core)
 
@@ -205,7 +211,10 @@ class Stepper:
 
     def flush(self) -> Report | None:
         """End the window now, with an update that is applied or skipped. None if it is empty."""
-        return self._core.update() if self._core.window.micro_batches else None
+        if self._core.window.micro_batches:
+            return self._core.update()
+        refuse_pipeline([param for param in self._core.index.optimized if param.grad is not None])
+        return None
 
     def discard(self) -> None:
         """Drop the open window: its gradients, and what it wrote to the model's buffers."""

@@ -17,11 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from surestep.checkpoint.atomic import replacing
+from surestep.checkpoint.spread import differing
 from surestep.checkpoint.state import dtype_name
 from surestep.common.dtypes import HALF
 from surestep.errors import listing
 from surestep.optim.overlap import is_plain
-from surestep.parallel.shards import is_sharded, local
+from surestep.parallel.shards import local, whole
 from surestep.training.core import Core
 from surestep.training.weight_access import read_weights
 
@@ -46,12 +47,13 @@ def export(path: Path, core: Core, ema: bool, frozen: bool, dtype: torch.dtype) 
     core.refuse_if_torn()
     weights, ranks = read_weights(core, ema, frozen), core.engine.ranks
     tensors = _untied(_storable(weights.state))
+    _refuse_own_parameters(core, tensors)
     dtypes = {
         name: dtype if tensor.dtype in _FLOATS and tensor not in weights.quantized else tensor.dtype
         for name, tensor in tensors.items()
     }
     names = sorted(tensors, key=lambda name: -dtypes[name].itemsize)  # which keeps every tensor aligned
-    values = (_whole(weights.read(tensors[name])) for name in names)
+    values = (whole(weights.read(tensors[name])) for name in names)
     with ranks.together():
         try:
             if ranks.rank == 0:
@@ -62,6 +64,16 @@ def export(path: Path, core: Core, ema: bool, frozen: bool, dtype: torch.dtype) 
         finally:
             if ranks.size > 1:  # every rank takes part in every gather, even once rank 0 has failed to write
                 deque(values, maxlen=0)
+
+
+def _refuse_own_parameters(core: Core, tensors: Mapping[str, Tensor]) -> None:
+    params = {name: each for name, each in tensors.items() if isinstance(each, nn.Parameter)}
+    unequal = core.engine.ranks.values(differing(core, params, params))
+    if names := sorted(set().union(*unequal)):
+        raise ValueError(
+            f"{listing(names)}: each rank has its own, and one file would hold only those of rank 0; keep "
+            "them with surestep.save, or give each rank's fp32_weights() to torch.save"
+        )
 
 
 def _storable(state: Mapping[str, Any]) -> Mapping[str, Tensor]:
@@ -89,10 +101,6 @@ def _untied(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         place = (where, each.dtype, each.shape, each.stride()) if in_memory else id(each)
         first.setdefault(place if each.numel() else name, name)
     return {name: state[name] for name in first.values()}
-
-
-def _whole(value: Tensor) -> Tensor:
-    return value.full_tensor() if is_sharded(value) else value
 
 
 def _header(entries: Iterable[tuple[str, Tensor, torch.dtype]]) -> bytes:

@@ -11,7 +11,7 @@ import torch
 
 from surestep.checkpoint import archive, folder, header, optimizers, spread, weights
 from surestep.checkpoint.atomic import watching
-from surestep.checkpoint.state import Loading, about, gather, whole_or_absent
+from surestep.checkpoint.state import Loading, about, gather, has_same_ranks, whole_or_absent
 from surestep.checkpoint.values import plain, revived
 from surestep.common import rng
 from surestep.errors import CheckpointError
@@ -88,8 +88,8 @@ def load(file: Path, cores: Sequence[Core]) -> Any:
                 for loading, _ in pairs:
                     loading.attempt(undo)
                 undo.callback(rng.load, rng.state())
-                # On another number of ranks, one rank's generators would give them all the same draws.
-                if ranks.size in (1, pairs[0][0].state["ranks"]):
+                # On other ranks, one rank's generators would give them all the same draws.
+                if ranks.size == 1 or has_same_ranks(cores[0], pairs[0][0].state):
                     rng.load(revived(content["random"][0]), _devices(cores))
             with ranks.together():
                 for loading, model in pairs:  # last, since only a copy of the weights could undo this

@@ -72,6 +72,7 @@ class Window(TypedDict):
 class Agreement(TypedDict):
     rank: Count
     engine: str
+    leaders: NotRequired[list[Count]]
     divisor: Positive | None
     span: NotRequired[float]
     weighty: Count

@@ -6,8 +6,8 @@ tensor. What the ranks share has one key, so it is stored once and can be cut an
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,10 @@ from torch import Tensor, nn
 from surestep.checkpoint import archive, folder, header
 from surestep.checkpoint.matching import Names
 from surestep.checkpoint.optimizers import has_blocks
-from surestep.errors import CheckpointError
+from surestep.checkpoint.state import has_same_ranks
+from surestep.errors import CheckpointError, listing
 from surestep.parallel import shards
+from surestep.parallel.checksums import checksum
 from surestep.parallel.ranks import Ranks
 from surestep.training.core import Core
 
@@ -63,13 +65,11 @@ def write(path: Path, ranks: Ranks, content: dict[str, Any], cores: Sequence[Cor
         return take(tensor, key) if tensor.ndim or shards.is_sharded(tensor) else tensor.to("cpu", copy=True)
 
     for number, (trained, core) in enumerate(zip(content["trained"], cores, strict=True)):
+        here = Names(core.model).tensors
         for part, table in _tables(trained):
-            differing = (
-                _differing_buffers(ranks, table, Names(core.model)) if part in ("model", "ema") else ()
-            )
+            owners = _owners(core, part, table, here)
             for name, value in table.items():
-                own = name in differing or (part in ("gradients", "sums") and not shards.is_sharded(value))
-                key = f"{f'rank{ranks.rank}.' if own else ''}{number}.{part}.{name}"
+                key = f"{f'rank{owners[name]}.' if name in owners else ''}{number}.{part}.{name}"
                 table[name] = _mapped(value, key, take if part == "model" else take_large)
         _join_partitions(ranks, trained["stepper"])
     with ranks.together():
@@ -77,18 +77,40 @@ def write(path: Path, ranks: Ranks, content: dict[str, Any], cores: Sequence[Cor
     folder.write(path, ranks, tensors)
 
 
-def _differing_buffers(ranks: Ranks, state: dict[str, Any], names: Names) -> set[str]:
-    """The entries of the model, other than parameters, in which this rank may differ from rank 0."""
+def _owners(core: Core, part: str, table: Mapping[str, Any], here: Mapping[str, Tensor]) -> dict[str, int]:
+    """The entries of a table that not all ranks share, each with the rank that its key names."""
+    engine, rank = core.engine, core.engine.ranks.rank
+    if part in ("model", "ema"):
+        return dict.fromkeys(differing(core, table, here), rank)
+    if part not in ("gradients", "sums"):
+        return {}
+    # Partners hold the shards of one gradient, which may not yet be averaged with the other replicas'.
+    return {
+        name: engine.partners[0] if shards.is_sharded(value) else rank
+        for name, value in table.items()
+        if not shards.is_sharded(value) or engine.unmanaged([here[name]])
+    }
 
-    def mark(name: str, value: Any) -> int:
-        if name not in names.tensors or value.layout != torch.strided or value.is_quantized:
-            return -ranks.rank
-        return zlib.crc32(value.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+
+def differing(core: Core, state: Mapping[str, Any], here: Mapping[str, Tensor]) -> set[str]:
+    """The entries of the model in which this rank may differ from rank 0: buffers, or its own experts.
+
+    It is a collective. `here` has the model's parameters and buffers by name.
+    """
+    ranks = core.engine.ranks
+    if ranks.size == 1:
+        return set()
+    equal = core.engine.kept_equal(core.index)
+
+    def mark(name: str, value: Any) -> tuple[object, ...]:
+        if name in here and (found := checksum(value)) is not None:
+            return value.shape, found
+        return () if isinstance(here.get(name), nn.Parameter) else (ranks.rank,)
 
     marks = {
         name: mark(name, value)
         for name, value in state.items()
-        if not (isinstance(names.tensors.get(name), nn.Parameter) or shards.is_sharded(value))
+        if not (here.get(name) in equal or shards.is_sharded(value))
     }
     first = ranks.value_of(0, marks)
     return {name for name in marks if marks[name] != first.get(name)}
@@ -112,13 +134,29 @@ def outline(path: Path, ranks: Ranks) -> tuple[dict[str, Any], dict[str, Any]]:
     index = folder.verify(path, ranks)
     same = f"rank{ranks.size - 1}" in index and f"rank{ranks.size}" not in index
     with ranks.together():
-        if (key := f"rank{ranks.rank if same else 0}") not in index:
-            raise CheckpointError(f"in a newer format than {header.FORMAT}; upgrade surestep")
-        packed = torch.empty(index[key].size, dtype=torch.uint8, device="cpu")
-        folder.fill(path, {key: packed})
-        content = archive.loads(packed.numpy().tobytes())
-        header.check_format(content, header.FILE)
-    return content, index
+        return _outline_of(path, ranks.rank if same else 0, index), index
+
+
+def _outline_of(path: Path, rank: int, index: dict[str, Any]) -> dict[str, Any]:
+    if (key := f"rank{rank}") not in index:
+        raise CheckpointError(f"in a newer format than {header.FORMAT}; upgrade surestep")
+    packed = torch.empty(index[key].size, dtype=torch.uint8, device="cpu")
+    folder.fill(path, {key: packed})
+    content: dict[str, Any] = archive.loads(packed.numpy().tobytes())
+    header.check_format(content, header.FILE)
+    return content
+
+
+def _refuse_own_parameters(index: dict[str, Any], cores: Sequence[Core]) -> None:
+    """On other ranks than saved it, all would get those of rank 0."""
+    for number, core in enumerate(cores):
+        found = filter(None, (re.fullmatch(rf"rank\d+\.{number}\.model\.(.*)", key) for key in index))
+        here = Names(core.model).tensors
+        if own := sorted({each[1] for each in found if isinstance(here.get(each[1]), nn.Parameter)}):
+            raise CheckpointError(
+                f"each rank saved its own {listing(own)}, which cannot be dealt out anew; load it on as many "
+                "ranks, on the same mesh"
+            )
 
 
 def read(path: Path, ranks: Ranks, cores: Sequence[Core] = ()) -> dict[str, Any]:
@@ -139,6 +177,10 @@ def read(path: Path, ranks: Ranks, cores: Sequence[Core] = ()) -> dict[str, Any]
         return make
 
     with ranks.together():
+        pairs = zip(cores, content["trained"], strict=False)
+        if not all(has_same_ranks(core, trained["stepper"]) for core, trained in pairs):
+            _refuse_own_parameters(index, cores)
+            content = _outline_of(path, 0, index)  # on another mesh of as many ranks too
         for number, trained in enumerate(content["trained"]):
             here: dict[str, Tensor] = {}
             if number < len(cores):

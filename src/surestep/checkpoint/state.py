@@ -72,6 +72,12 @@ def _average(core: Core, names: Names) -> dict[str, Any]:
     return {"since": core.average.since, "averages": averages}
 
 
+def has_same_ranks(core: Core, state: dict[str, Any]) -> bool:
+    """Whether it was saved on as many ranks, of which the same ones saw the same batches."""
+    leaders = state.get("agreement", {}).get("leaders", list(range(state["ranks"])))
+    return bool(leaders == core.engine.leaders)
+
+
 def restore(core: Core, state: Any) -> None:
     uninterrupted(_restore, core, state)
 
@@ -165,6 +171,10 @@ class Loading:
             raise CheckpointError(
                 f"saved in an open window with the engine {saved['engine']!r}, not {engine.name!r}; "
                 "resume it with the same, or save between windows"
+            )
+        if not has_same_ranks(self.core, self.state):
+            raise CheckpointError(
+                "saved in an open window on another mesh; resume it on the same, or save between windows"
             )
         if saved["rank"] != engine.ranks.rank:
             raise CheckpointError(f"the open window of rank {saved['rank']}; give each rank its own state")

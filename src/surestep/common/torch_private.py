@@ -258,6 +258,12 @@ def shard_like(sharded: Any, part: Tensor) -> Tensor:
     return cast(Tensor, type(sharded)(part, spec, requires_grad=False))
 
 
+def set_shard(sharded: Any, value: Any) -> None:
+    """`sharded.data = value` for DTensors, where that alone changes the dtype and keeps the old shard."""
+    sharded.data = value
+    sharded._local_tensor, sharded._spec = value._local_tensor.detach(), value._spec
+
+
 def synced_in_full(wrapper: nn.parallel.DistributedDataParallel) -> bool:
     """False if the last backward pass gave DDP some of the gradients that it waits for, but not all."""
     try:
@@ -293,6 +299,68 @@ def reducer_clock(wrapper: nn.parallel.DistributedDataParallel) -> list[int]:
 def must_sync(wrapper: nn.parallel.DistributedDataParallel) -> bool:
     """A static graph is recorded by its first backward pass, which fails under `no_sync`."""
     return bool(wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued)
+
+
+class Replication:
+    """What the composable `replicate` keeps for a module. It builds its DDP wrapper only when it must."""
+
+    def __init__(self, module: nn.Module, state: Any) -> None:
+        self.module, self._state = module, state
+
+    @property
+    def wrapper(self) -> nn.parallel.DistributedDataParallel | None:
+        """It is no part of the model, and holds only a list of the parameters."""
+        return getattr(self._state, "_ddp", None)
+
+    def start(self) -> nn.parallel.DistributedDataParallel:
+        """Build the wrapper, as the first forward pass would. That is a collective."""
+        if self.wrapper is None:
+            self._state.lazy_init()
+        return cast(nn.parallel.DistributedDataParallel, self._state._ddp)
+
+    def group(self) -> torch.distributed.ProcessGroup:
+        if self.wrapper is not None:
+            return cast(torch.distributed.ProcessGroup, self.wrapper.process_group)
+        mesh, group = map(self._state._init_kwargs.get, ("device_mesh", "process_group"))
+        given = group if mesh is None else mesh.get_group(0)
+        return cast(torch.distributed.ProcessGroup, given or torch.distributed.group.WORLD)
+
+    def ignored(self) -> set[Tensor]:
+        if self.wrapper is not None:
+            return {*self.module.parameters()} - {*self.wrapper.parameters()}
+        return {param for module in self._state._init_args[1] for param in module.parameters()}
+
+    def averaged(self) -> list[Tensor]:
+        if self.wrapper is not None:
+            return reducer_parameters(self.wrapper)
+        ignored = self.ignored()
+        return [param for param in self.module.parameters() if param.requires_grad and param not in ignored]
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """The wrapper's own would be overruled by each forward pass."""
+        before, self._state._no_sync = self._state._no_sync, True
+        try:
+            yield
+        finally:
+            self._state._no_sync = before
+
+
+def replications(model: nn.Module) -> list[Replication]:
+    if (api := sys.modules.get("torch.distributed._composable.replicate")) is None:  # not loaded, not in use
+        return []
+    return [
+        Replication(each, api.replicate.state(each)) for each in model.modules() if isinstance(each, api.DDP)
+    ]
+
+
+# The methods of DDP that `replicate` calls before and after a module's forward pass.
+AROUND_FORWARD = "_pre_forward", "_post_forward"
+
+
+def is_localized(param: Tensor) -> bool:
+    """Whether it is the shard of a DTensor that DDP or `replicate` has taken apart for tensor parallelism."""
+    return hasattr(param, "_st_info")
 
 
 class ShardGroup:

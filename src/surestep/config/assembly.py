@@ -42,6 +42,7 @@ _FIELDS = fields_of(Stepper, without=("model",)) | {
     "loss_scale": (as_written(Number | Literal["auto"] | dict[str, Any] | None), "auto"),
     "ema": (_Section, None),
     "spikes": (_Section, None),
+    "replicas": (_Section, None),
 }
 _MISPLACED = {
     "lr": "put it under optimizer",

@@ -24,7 +24,7 @@ from surestep.optim.averaging import Averaging, Stored
 from surestep.optim.gradients import Held
 from surestep.optim.sums import Sums
 from surestep.parallel.ranks import ALONE, Ranks
-from surestep.parallel.shards import local
+from surestep.parallel.shards import as_shard_of, local
 
 MASTER = "master"  # the key of a master in a parameter's state
 
@@ -92,14 +92,16 @@ class MasterOptimizer(Optimizer):
     def _stored(self, param: Tensor) -> Stored | None:
         """How a kernel reads what `_value` gives. None if that is the weight itself."""
         master = self._master(param) if param.dtype in HALF else None
-        if master is None or master.shape != (weight := local(param)).shape:
+        if master is None or local(master).shape != (weight := local(param)).shape:
             return None
         return Stored(f"{PLAIN[param.dtype]}_master", laid_out_like(weight, local(master)))
 
     def _value(self, param: Tensor) -> Tensor:
         """What the next update starts from: the master, but for the elements that have been written since."""
-        weight, master = param.detach(), self._master(param) if param.dtype in HALF else None
-        return weight if master is None else healed(laid_out_like(param, master.detach()), weight)
+        if param.dtype not in HALF or (master := self._master(param)) is None:
+            return param.detach()
+        weight = local(param).detach()
+        return as_shard_of(param, healed(laid_out_like(weight, local(master).detach()), weight))
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -61,6 +61,23 @@ def _marks(kind: type) -> list[str]:
     return [mark for mark in _UNGUARDABLE if hasattr(kind, mark) or mark in names]
 
 
+# Nor does anything say that an optimizer talks to other ranks. These attributes of it, or of its class, do.
+_AVERAGING = (
+    "averager",  # torch's PostLocalSGDOptimizer
+    "reduce_gradients",  # Opacus's distributed optimizers
+    "skip_synchronize",  # Horovod and BytePS
+    "distributed_process_group",  # Apex's DistributedFusedAdam
+    "partition_parameters",  # FairScale's OSS
+)
+
+
+def averages_for_itself(optimizer: Optimizer) -> bool:
+    """Whether its `step` averages gradients or weights with other ranks, which must therefore all call it."""
+    return any(
+        hasattr(type(each), mark) or mark in vars(each) for each in family(optimizer) for mark in _AVERAGING
+    )
+
+
 def is_per_sample(optimizer: Optimizer) -> bool:
     """Whether it steps from per-sample gradients that backward left beside `.grad`, as Opacus's do."""
     return any(hasattr(type(each), "clip_and_accumulate") for each in family(optimizer))

@@ -162,14 +162,16 @@ class Fused(MasterOptimizer):
 
     def _value(self, param: Tensor) -> Tensor:
         master = self._master(param) if RESIDUE in self.state.get(param, {}) else None
-        return super()._value(param) if master is None else master  # a split master is never stale
+        # A split master is never stale.
+        return super()._value(param) if master is None else shards.as_shard_of(param, master)
 
     def _set_master(self, param: Tensor, master: Tensor | None) -> None:
         option = self._group_of(param)["master"]
         if master is not None:
             self._check_dtype("a parameter", param, param.dtype)
         if param in self.state or (master is not None and option != "none"):
-            storage.put_master(param, self.state[param], master, option)
+            master = None if master is None else shards.local(master)
+            storage.put_master(shards.local(param), self.state[param], master, option)
 
     def _exported(self, name: str, param: Tensor, state: State, decode: bool) -> State:
         entry = {key: value for key, value in state.items() if key != RESIDUE}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from surestep.kernels.batched import scale_
 from surestep.optim.overlap import overlapping
-from surestep.parallel.shards import local
+from surestep.parallel.shards import local, set_data
 
 # Tensors that stand in for `.grad`, by the `id` of their parameter: hashing a tensor is a Python call.
 Held = Mapping[int, Tensor]
@@ -74,7 +74,7 @@ def show_as_grad(param: Tensor, gradient: Tensor) -> None:
     """Make `gradient` the parameter's `.grad`, whatever its dtype. An assignment would be refused."""
     dtype = _grad_dtype(param)
     param.grad = gradient.to(dtype, copy=True) if gradient.is_sparse else torch.empty_like(param, dtype=dtype)
-    param.grad.data = gradient
+    set_data(param.grad, gradient)
 
 
 @contextmanager

@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 from surestep.common.dtypes import HALF
 from surestep.common.names import owners, parameter_names
 from surestep.common.quantized import quantized
-from surestep.common.torch_private import RunningNorm, own_buffers
+from surestep.common.torch_private import RunningNorm, own_buffers, replications
 from surestep.errors import listing
 from surestep.optim.adapters import Adapter, adapt_all, adapter_by_parameter
 from surestep.optim.base import Changes
-from surestep.parallel.ranks import replicators
-from surestep.parallel.shards import is_sharded
+from surestep.parallel.ranks import replicators, sharders
+from surestep.parallel.shards import is_sharded, set_data
 
 Model = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 
@@ -132,7 +132,7 @@ def cast_with(
         adapter.cast(changes)
     for param, dtype in changes.items():
         if param.dtype != dtype:
-            param.data = param.detach().to(dtype)
+            set_data(param, param.detach().to(dtype))
     for adapter in adapters:
         adapter.fit_state(changes)
     _follow(model, changes, everything=chosen.frozen == torch.float32)
@@ -140,15 +140,16 @@ def cast_with(
 
 
 def _refuse_wrapped(model: nn.Module, changes: Changes, precision: str | None) -> None:
-    if any(param in changes for wrapper in replicators(model) for param in wrapper.parameters()):
+    wrappers = *replicators(model), *filter(None, (each.wrapper for each in replications(model)))
+    if any(param in changes for wrapper in wrappers for param in wrapper.parameters()):
         raise ValueError(
             f"precision={precision!r}: DistributedDataParallel has already fixed the parameters' dtypes; "
             f"call `optimizer = surestep.cast(model, optimizer, {precision!r})` before wrapping the model"
         )
-    if any(map(is_sharded, changes)):
+    if any(is_sharded(p) and p in changes for module in sharders(model) for p in module.parameters()):
         raise ValueError(
-            f"precision={precision!r}: sharded parameters cannot be cast; shard an fp32 model, and give "
-            "fully_shard a MixedPrecisionPolicy(param_dtype=...)"
+            f"precision={precision!r}: fully_shard's parameters cannot be cast; shard an fp32 model, and "
+            "give fully_shard a MixedPrecisionPolicy(param_dtype=...)"
         )
 
 

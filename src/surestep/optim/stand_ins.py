@@ -34,6 +34,7 @@ from surestep.optim.base import (
 from surestep.optim.foreign import family, has_torch_layout, snapshot, states, widen_state
 from surestep.optim.gradients import Held, show_as_grad
 from surestep.optim.interception import Intercepted, own_method
+from surestep.parallel.shards import local
 
 # In a state dict whose entries cannot hold the masters: the masters, by their parameters' positions.
 MASTERS = "surestep_masters"
@@ -119,7 +120,7 @@ class StandIns:
         masters = self._fitted(params)
         try:
             for param, master in zip(params, masters, strict=True):
-                healed(master, param, out=master)
+                healed(local(master), local(param), out=local(master))
                 if (gradient := gradients.get(id(param))) is not None:
                     _give_gradient(master, gradient)
             before = list(map(version, masters))
@@ -129,7 +130,7 @@ class StandIns:
             for master in masters:
                 master.grad = None
         if params:  # through `.data`, so that a method which only reads spoils no graph
-            torch._foreach_copy_([param.data for param in params], masters)
+            torch._foreach_copy_([local(param).data for param in params], list(map(local, masters)))
         written = zip(params, masters, before, strict=True)
         torch.autograd.graph.increment_version([p for p, master, was in written if version(master) != was])
         return result

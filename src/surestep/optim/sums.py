@@ -12,6 +12,7 @@ from surestep.kernels.batched import widened
 from surestep.kernels.choice import Recent, partition, shapes
 from surestep.kernels.records import SEED_MASK, SEED_STRIDE
 from surestep.kernels.table import Table
+from surestep.parallel import shards
 
 
 class Sums:
@@ -33,7 +34,7 @@ class Sums:
     ) -> None:
         """The same, for parameters paired with gradients that are not in `.grad`."""
         params, gradients, totals, fresh = [], [], [], []
-        for param, gradient in pairs:
+        for param, gradient in shards.placed_pairs(list(pairs)):
             if gradient is None:
                 continue
             total = self.held.get(id(param))
@@ -58,6 +59,8 @@ class Sums:
         factor: float | Tensor,
         recent: Recent | None,
     ) -> None:
+        if shards.any_sharded(totals):
+            gradients, totals = list(map(shards.local, gradients)), list(map(shards.local, totals))
         for shape in shapes(gradients, totals, recent=recent):
             shape.backend.add(
                 Table(shape, [shape.pick(gradients), shape.pick(totals)], shape.pick(tags)), factor

@@ -26,14 +26,18 @@ if TYPE_CHECKING:
 def across_shards(params: Sequence[Tensor], sums: Tensor, largest: bool) -> Tensor:
     """Combine this rank's `sums`, a row for each parameter, with the other ranks'. They are overwritten.
 
-    A plain tensor beside sharded ones is a replica.
+    A plain tensor is replicated over the largest mesh. So is one on a slice of that mesh, in the dimensions
+    that the slice lacks: FSDP2 leaves such parameters where tensor parallelism has passed them over.
     """
-    first = next(param.device_mesh for param in params if is_sharded(param))
-    for mesh, members in partition(param.device_mesh if is_sharded(param) else first for param in params):
+    meshes = dict.fromkeys(param.device_mesh for param in params if is_sharded(param))
+    largest_mesh = max(meshes, key=lambda mesh: mesh.size())
+    apart = {mesh for mesh in meshes if not _is_slice(mesh, largest_mesh)}
+    homes = (p.device_mesh if is_sharded(p) and p.device_mesh in apart else largest_mesh for p in params)
+    for mesh, members in partition(homes):
         if (coordinate := mesh.get_coordinate()) is None:
             continue
         rows = _sent(np.array(members), sums.device)
-        counted = np.array([_counts(params[member], coordinate) for member in members], np.float64)
+        counted = np.array([_counts(params[member], mesh, coordinate) for member in members], np.float64)
         # A replica that does not count still tells of an overflow, since 0 times that is NaN.
         total = sums[rows] * _sent(counted, sums.device)[:, None]
         total = total.nan_to_num(math.inf, math.inf) if largest else total  # a maximum may drop NaN
@@ -61,11 +65,25 @@ def by_row(count: int, partials: Partials, largest: bool = False) -> Tensor:
     )
 
 
-def _counts(param: Tensor, coordinate: Sequence[int]) -> bool:
-    """Whether this rank is the first of those that hold the same shard."""
+def _is_slice(part: DeviceMesh, mesh: DeviceMesh) -> bool:
+    """Whether it is `mesh[names]`, for some of the names."""
+    names = set(part.mesh_dim_names or ())
+    return (
+        bool(names)
+        and names < set(mesh.mesh_dim_names or ())
+        and all(part.get_group(name) is mesh.get_group(name) for name in names)
+    )
+
+
+def _counts(param: Tensor, mesh: DeviceMesh, coordinate: Sequence[int]) -> bool:
+    """Whether this rank is the first of those in `mesh` that hold the same shard."""
     if not is_sharded(param):
         return not any(coordinate)
-    return not any(at and how.is_replicate() for at, how in zip(coordinate, param.placements, strict=True))
+    copied = [how.is_replicate() for how in param.placements]
+    if len(copied) < mesh.ndim:
+        by_name = dict(zip(param.device_mesh.mesh_dim_names or (), copied, strict=True))
+        copied = [by_name.get(name, True) for name in mesh.mesh_dim_names or ()]
+    return not any(at and is_copy for at, is_copy in zip(coordinate, copied, strict=True))
 
 
 def _groups(mesh: DeviceMesh) -> list[Ranks]:

@@ -63,14 +63,14 @@ def flat_layouts(params: Sequence[Tensor]) -> list[Flat | None]:
     return [found.get(id(param)) for param in params]
 
 
-def stages_of(params: Sequence[Tensor]) -> list[Stage]:
-    """The pipeline stages that train some of the parameters."""
+def stages_of(params: Sequence[Tensor], idle: bool = False) -> list[Stage]:
+    """The pipeline stages that train some of the parameters. With `idle`, also those that have not begun."""
     wanted = set(map(id, params))
     return [
         Stage(members(stage.group), members(*(each.process_group for each in replicators(stage.submod))))
         for stage in _instances(*PIPELINE_STAGE)
         if hasattr(stage, "fwd_cache")  # its constructor has not raised
-        and stage.has_backward
+        and (idle or stage.has_backward)
         and not wanted.isdisjoint(map(id, stage.submod.parameters()))
     ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
@@ -97,3 +98,9 @@ ALONE = Ranks()
 
 def replicators(model: nn.Module) -> list[nn.parallel.DistributedDataParallel]:
     return [module for module in model.modules() if isinstance(module, nn.parallel.DistributedDataParallel)]
+
+
+def sharders(model: nn.Module) -> list[nn.Module]:
+    """The modules that `fully_shard` was called on."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # not loaded, not in use
+    return [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)] if fsdp else []

@@ -71,15 +71,17 @@ class Core:
         ema: EMA | None,
         spikes: SpikeGuard | None,
         intake: Intake | None,
+        replicas: Any,
     ) -> None:
         self.model, self.accumulate, self.mean, self.clip = model, accumulate, mean, clip
-        self.engine = engine_for(model, adapters)
+        self.engine = engine_for(model, adapters, replicas)
         self.precision = precision_named(precision)
         self.spikes = Spikes(spikes, mean, self.engine.replicas.size) if spikes else NoSpikes()
         schedule = Schedule(scheduler, [each.optimizer for each in adapters], model)
         self.progress = Progress(schedule, max_skips, self.spikes)
         self.index = ParameterIndex(model, adapters)
         self.engine.admit(self.index)
+        self.engine.check_replicas(self.index)
         self.scaler = Scaler(loss_scale, self.uses_fp16)
         for adapter in filter(attrgetter("per_sample"), adapters):
             adapter.check_unedited(self.scaler.scale * accumulate, clip)

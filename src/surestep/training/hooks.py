@@ -13,6 +13,7 @@ from surestep.common.dtypes import HALF
 from surestep.errors import printable
 from surestep.optim.gradients import gradients_of, unalias_gradients
 from surestep.optim.sums import Sums
+from surestep.parallel.shards import local
 from surestep.training.parameter_index import ParameterIndex
 
 GradientHook = Callable[[dict[str, Tensor]], object]
@@ -45,7 +46,7 @@ class GradientHooks:
         found = zip(index.names, gradients_of(index.optimized, sums.held), strict=True)
         true = {name: gradient for name, gradient in found if gradient is not None}
         if true and factor != 1:
-            torch._foreach_mul_(list(true.values()), factor)
+            torch._foreach_mul_(list(map(local, true.values())), factor)
         for hook in list(self._hooks.values()):
             given = {**true}
             try:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from surestep.parallel.shards import whole
 from surestep.training import tallies
 from surestep.training.parameter_index import ParameterIndex
 
@@ -24,6 +25,7 @@ def loss_and_weight(result: Any) -> tuple[Tensor, float | Tensor]:
 def checked_weight(weight: object, index: ParameterIndex) -> float | Tensor:
     """The weight as a float; or as a float64 tensor, if reading it would mean waiting for the device."""
     if isinstance(weight, Tensor) and weight.ndim == 0 and not weight.is_complex():
+        weight = whole(weight)
         if weight.requires_grad:
             raise ValueError(
                 "weight: it requires grad, so it looks like a second loss; add several losses up first, "

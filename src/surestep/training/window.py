@@ -67,7 +67,7 @@ def span_of(accumulate: int) -> float:
 
 
 def multiply(tensors: Sequence[Tensor | None], factor: float) -> None:
-    if factor != 1 and (present := [tensor for tensor in tensors if tensor is not None]):
+    if factor != 1 and (present := [local(tensor) for tensor in tensors if tensor is not None]):
         with torch.no_grad():
             torch._foreach_mul_(present, factor)
 

@@ -117,8 +117,6 @@ def test_what_cannot_work_is_refused():
     model.set_requires_gradient_sync(False)
     with pytest.raises(RuntimeError, match="set_requires_gradient_sync"):
         step(descend(model), model, w=1)
-    with pytest.raises(ValueError, match="guarded_step"):
-        descend(nn.ParameterList([sharded([1, 2], mesh(2), Shard(0))]))
 
 
 def sharded(gradient, where, *placements):

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from surestep.common.dtypes import HALF
 from surestep.common.torch_private import (
+    AROUND_FORWARD,
     OperationMode,
     in_sharding_code,
     own_buffers,
     registries,
+    replications,
     running_node,
     set_version,
     tensor_hooks,
@@ -63,6 +65,9 @@ def stand_ins(core: Core, fp32: bool) -> Iterator[dict[Tensor, Tensor]]:
                     own.update({name: replacements.get(value, value) for name, value in own.items()})
         for wrapper in replicators(model):
             vars(wrapper)["forward"] = partial(_without_replicas, wrapper)
+        for hidden in filter(None, (each.wrapper for each in replications(model))):
+            undo.enter_context(_restored(vars(hidden)))
+            vars(hidden).update(zip(AROUND_FORWARD, (partial(_moved, hidden), lambda out: out), strict=True))
         yield swapped
 
 
@@ -78,9 +83,14 @@ def _restored(entries: dict[str, Any]) -> Iterator[None]:
 
 def _without_replicas(wrapper: nn.parallel.DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
     """DDP's own forward pass may talk to the other ranks, even under `no_sync`."""
+    args, kwargs = _moved(wrapper, *args, **kwargs)
+    return wrapper.module(*args, **kwargs)
+
+
+def _moved(wrapper: nn.parallel.DistributedDataParallel, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
     if wrapper.device_ids and (args or kwargs):
         (args,), (kwargs,) = wrapper.to_kwargs(args, kwargs, wrapper.device_ids[0])
-    return wrapper.module(*args, **kwargs)
+    return args, kwargs
 
 
 class Sandbox(OperationMode):

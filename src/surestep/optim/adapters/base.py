@@ -23,7 +23,7 @@ from surestep.optim.adapters.saved import Saved, load, save
 from surestep.optim.adapters.wrappers import Wrapper
 from surestep.optim.averaging import Averaging, Stored
 from surestep.optim.base import MASTER, Changes, innermost, parameters
-from surestep.optim.foreign import family, refuse_per_sample, snapshot, widen_state
+from surestep.optim.foreign import averages_for_itself, family, refuse_per_sample, snapshot, widen_state
 from surestep.optim.gradients import Held, gradients_of, multiply_gradients
 from surestep.optim.interception import own_method
 from surestep.optim.plan import Prepared
@@ -105,6 +105,10 @@ class Adapter:
     def needs_whole_tensors(self) -> bool:
         """Whether one element's update is known to depend on the other elements of its tensor."""
         return False
+
+    def talks_to_other_ranks(self) -> bool:
+        """Whether its `step` is a collective of its own, over ranks that it does not name."""
+        return self.partitions is None and averages_for_itself(self.optimizer)
 
     # Updating
 

@@ -19,6 +19,7 @@ from surestep.optim.masters import MasterWeights
 from surestep.optim.stand_ins import MASTERS, masters_apart, with_masters_apart
 from surestep.optim.storage import untied
 from surestep.parallel.ranks import Ranks
+from surestep.parallel.shards import local, set_data
 
 
 class MasterAdapter(Adapter):
@@ -60,7 +61,7 @@ class MasterAdapter(Adapter):
         for param in self.parameters():
             if (dtype := changes.get(param, param.dtype)) != param.dtype:
                 value = self.full_value(param)
-                param.data = rounded(param, value, dtype) if rounded else value.to(dtype)
+                set_data(param, rounded(param, value, dtype) if rounded else value.to(dtype))
                 needed = dtype in HALF and param.requires_grad
                 copy = self._keeps_tensor(param)  # the user's state dict may still have the old weight
                 self.set_master(param, laid_out_like(param, value, copy) if needed else None)
@@ -75,7 +76,7 @@ class MasterAdapter(Adapter):
         for param, has_master in zip(halves, kept, strict=True):
             master = laid_out_like(param, self.full_value(param), copy=True) if has_master else None
             if master is not None:
-                ranks.copy_from(0, master)
+                ranks.copy_from(0, local(master))
             self.set_master(param, master)
 
 

@@ -22,8 +22,8 @@ class Engine:
         ranks: All that train the model. They share one norm and one decision, and save together.
         replicas: Those of them that this rank averages its gradients with. Each has batches of its own, so
             `replicas.size` is how many micro-batches run at once.
-        partners: The numbers in `ranks` of those that see this rank's batches, as under tensor parallelism.
-            It is one of them. A count that is summed over `ranks` comes only from the one that `leads`.
+        leaders: For each of `ranks`, the first that sees the same batches, as under tensor parallelism. A
+            count that is summed over `ranks` comes only from those.
     """
 
     name = "none"
@@ -32,16 +32,17 @@ class Engine:
 
     def __init__(self, wrappers: Sequence[nn.parallel.DistributedDataParallel] = ()) -> None:
         self.ranks = self.replicas = Ranks()
-        self.wrappers = wrappers
+        self.leaders, self.wrappers = [0], wrappers
 
     @property
     def partners(self) -> list[int]:
-        return [self.ranks.rank]
+        """Those of `ranks` that see this rank's batches, itself included. Their leader comes first."""
+        leader = self.leaders[self.ranks.rank]
+        return [leader, *(rank for rank, its in enumerate(self.leaders) if its == leader != rank)]
 
     @property
     def leads(self) -> bool:
-        """Whether this rank is the first of its partners."""
-        return self.ranks.rank == self.partners[0]
+        return self.leaders[self.ranks.rank] == self.ranks.rank
 
     def window(self) -> Window:
         return Window()
@@ -49,8 +50,19 @@ class Engine:
     def admit(self, index: ParameterIndex) -> None:
         """Refuse parameters that the engine cannot train."""
 
+    def check_replicas(self, index: ParameterIndex) -> None:
+        """Refuse what `align` would destroy: once, before the model is changed. It is a collective."""
+
     def align(self, index: ParameterIndex, adapters: Sequence[Adapter]) -> None:
         """Make the replicas equal, once, when the stepper is built."""
+
+    def unmanaged(self, params: Sequence[Tensor]) -> list[Tensor]:
+        """The trainable ones that torch's engine does not know of."""
+        return [param for param in params if param.requires_grad]
+
+    def kept_equal(self, index: ParameterIndex) -> set[Tensor]:
+        """The parameters that are not one rank's own. Any other may be, as an expert is."""
+        return {param for param in index.optimized if param.requires_grad}
 
     def forward(self, last: bool) -> Sequence[AbstractContextManager[None]]:
         """The contexts for a forward pass. `last` says that its micro-batch ends the window."""

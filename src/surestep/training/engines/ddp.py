@@ -1,4 +1,4 @@
-"""DistributedDataParallel: sync on a window's last micro-batch, and find out whether that happened."""
+"""DistributedDataParallel and `replicate`: sync on a window's last micro-batch, and see that it happened."""
 
 from __future__ import annotations
 
@@ -14,9 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from surestep.common import torch_private
 from surestep.common.dtypes import HALF
+from surestep.common.torch_private import Replication
 from surestep.errors import listing, log_once
 from surestep.kernels.choice import is_dense
+from surestep.optim.adapters import Adapter
 from surestep.optim.sums import Sums
+from surestep.parallel.meshes import Grid
 from surestep.parallel.ranks import Ranks
 from surestep.training.engines.buckets import Buckets, Mask
 from surestep.training.engines.masking import masking_each
@@ -184,35 +187,57 @@ class _Replica:
 class Replicated(Shared):
     name = "ddp"
 
-    def __init__(self, wrappers: Sequence[DistributedDataParallel]) -> None:
-        super().__init__(wrappers)
-        if len({tuple(dist.get_process_group_ranks(each.process_group)) for each in wrappers}) > 1:
-            raise ValueError(
-                "model: its DistributedDataParallel wrappers span different ranks; use one group"
-            )
-        self.ranks = self.replicas = Ranks(wrappers[0].process_group, wrappers[0].device)
+    def __init__(
+        self,
+        wrappers: Sequence[DistributedDataParallel],
+        composed: Sequence[Replication],
+        group: dist.ProcessGroup,
+    ) -> None:
+        """`composed` is what `replicate` keeps. Its wrappers are built in `align`, so after the cast."""
+        device = wrappers[0].device if wrappers else next(composed[0].module.parameters()).device
+        ranks = Ranks(group, device)
+        super().__init__(Grid(ranks, ranks, list(range(ranks.size))), wrappers)
+        self._composed, self._no_sync = composed, [each.no_sync for each in (*wrappers, *composed)]
         self._replicas = list(map(_Replica, wrappers))
         self._managed = {id(param) for replica in self._replicas for param in replica.params}
+        self._managed |= {id(param) for each in composed for param in each.averaged()}
+        self._left_out = {p for each in composed for p in each.ignored() if id(p) not in self._managed}
 
-    def admit(self, index: ParameterIndex) -> None:
-        ignored = {
-            id(param)
+    def _ignored(self) -> set[Tensor]:
+        by_name = {
+            param
             for wrapper in self.wrappers
             for name, param in wrapper.module.named_parameters()
-            if name in wrapper.parameters_to_ignore and param.requires_grad
+            if name in wrapper.parameters_to_ignore
         }
+        return by_name | self._left_out
+
+    def align(self, index: ParameterIndex, adapters: Sequence[Adapter]) -> None:
+        started = [each.start() for each in self._composed]
+        self.wrappers = [*self.wrappers, *started]
+        self._replicas += map(_Replica, started)
+        super().align(index, adapters)
+
+    def kept_equal(self, index: ParameterIndex) -> set[Tensor]:
+        """DDP has broadcast the frozen ones too, and they may be too large to compare."""
+        wrapped = {param for wrapper in self.wrappers for param in wrapper.parameters()}
+        return super().kept_equal(index) | (wrapped - self._ignored())
+
+    def admit(self, index: ParameterIndex) -> None:
+        ignored = {id(param) for param in self._ignored() if param.requires_grad}
         if names := [n for n, p in zip(index.names, index.optimized, strict=True) if id(p) in ignored]:
             raise ValueError(
                 f"{listing(names)}: DistributedDataParallel was told to ignore these, so the ranks would not "
-                "share one norm; leave them to DDP, or give them a stepper of their own"
+                "share one norm; leave them to DDP, or give them a stepper of their own, with "
+                "replicas=False"
             )
 
     def forward(self, last: bool) -> Sequence[AbstractContextManager[None]]:
         contexts = []
-        for replica in self._replicas:
+        for replica, no_sync in zip(self._replicas, self._no_sync, strict=True):
             syncs = last or torch_private.must_sync(replica.wrapper)
             replica.quiet = not syncs and replica.quiet is not False
-            contexts += [] if syncs else [replica.wrapper.no_sync()]
+            contexts += [] if syncs else [no_sync()]
         return contexts
 
     def may_take(self, params: Sequence[Tensor]) -> Sequence[Tensor]:

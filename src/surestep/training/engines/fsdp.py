@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from surestep.common.dtypes import HALF
 from surestep.common.torch_private import reset_sharding, shard_groups
 from surestep.errors import listing
 from surestep.optim.sums import Sums
-from surestep.parallel.ranks import Ranks
+from surestep.parallel.meshes import grid_for, ranks_of
 from surestep.parallel.shards import is_sharded
 from surestep.training.engines.masking import masking_each, zero_if
+from surestep.training.engines.partners import summing_partials
 from surestep.training.engines.shared import Shared
 from surestep.training.parameter_index import ParameterIndex
 
@@ -27,33 +27,31 @@ class Sharded(Shared):
     shards = True
 
     def __init__(self, model: nn.Module, modules: Sequence[Any]) -> None:
-        super().__init__()
         self._modules = modules
         self._groups = [group for module in modules for group in shard_groups(module)]
         self.rest()
         self.uses_fp16 = any(torch.float16 in group.dtypes for group in self._groups)
         if not self._groups:
             raise ValueError("model: fully_shard manages none of its parameters; leave it unwrapped")
-        mesh = self._groups[0].mesh
-        managed = {id(param) for group in self._groups for param in group.sharded()}
-        if any(
-            is_sharded(param) and (id(param) not in managed or param.device_mesh != mesh)
-            for param in model.parameters()
+        mesh, params = self._groups[0].mesh, list(model.parameters())
+        replicas, managed = ranks_of(mesh), {param for group in self._groups for param in group.sharded()}
+        # Tensor parallelism has split these, and `fully_shard` has not been given them.
+        self._beside = [param for param in params if is_sharded(param) and param not in managed]
+        if any({*ranks_of(group.mesh)} != {*replicas} for group in self._groups) or any(
+            len({*ranks_of(param.device_mesh)} & {*replicas}) > 1 for param in self._beside
         ):
             raise ValueError(
-                "model: a stepper needs every DTensor parameter on the one mesh that fully_shard was given; "
-                "with tensor or expert parallelism, call surestep.guarded_step after your own backward"
+                "model: a stepper needs fully_shard to average all its DTensor parameters over the same "
+                "ranks; with expert parallelism, call surestep.guarded_step after your own backward"
             )
-        if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
-            raise ValueError("model: a stepper needs a hybrid mesh to span all ranks; use a 1-D mesh, or all")
-        group = mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
-        self.ranks = self.replicas = Ranks(group, self._groups[0].device)
+        super().__init__(grid_for(params, replicas, mesh.get_all_groups(), self._groups[0].device))
 
     def admit(self, index: ParameterIndex) -> None:
+        unmanaged = set(self.unmanaged(index.optimized))
         if names := [
             name
             for name, param in zip(index.names, index.optimized, strict=True)
-            if param.dtype in HALF and param.requires_grad and is_sharded(param)
+            if param.dtype in HALF and param.requires_grad and param not in unmanaged
         ]:
             raise ValueError(
                 f"{listing(names)}: half parameters under fully_shard would have their gradients summed in "
@@ -85,7 +83,11 @@ class Sharded(Shared):
             reset_sharding(module)
 
     def unmanaged(self, params: Sequence[Tensor]) -> list[Tensor]:
-        return [param for param in params if param.requires_grad and not is_sharded(param)]
+        beside = set(map(id, self._beside))
+        return [p for p in params if p.requires_grad and (not is_sharded(p) or id(p) in beside)]
+
+    def ignores(self, param: Tensor) -> bool:
+        return any(param is each for module in self._modules for each in module.parameters())
 
     @contextmanager
     def masking(self, params: Sequence[Tensor], sums: Sums, dropped: Tensor) -> Iterator[None]:
@@ -111,4 +113,4 @@ class Sharded(Shared):
                 "a stepper needs FSDP2 to average every micro-batch; drop set_requires_gradient_sync(False), "
                 "set_requires_all_reduce(False) and set_gradient_divide_factor; use accumulate= and weight="
             )
-        return nullcontext()
+        return summing_partials(self._beside, sums)

@@ -13,6 +13,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from surestep.parallel.shards import as_shard_of, local
+
 
 def zero_if(dropped: Tensor, gradients: Tensor) -> None:
     gradients.masked_fill_(dropped.to(gradients.device), 0)
@@ -33,4 +35,5 @@ def _masked(dropped: Tensor, gradient: Tensor | None) -> Tensor | None:
         return None
     if gradient.is_sparse:
         return torch.zeros_like(gradient) if dropped else gradient
-    return gradient.masked_fill(dropped.to(gradient.device), 0)
+    masked = local(gradient).masked_fill(dropped.to(gradient.device), 0)
+    return as_shard_of(gradient, masked)

@@ -16,10 +16,9 @@ from surestep.kernels.records import Decision
 from surestep.optim.gradients import gradients_of, set_gradient, unalias_gradients
 from surestep.optim.sums import Sums
 from surestep.parallel.ranks import Ranks
-from surestep.parallel.shards import is_sharded
+from surestep.parallel.shards import BATCH, as_shard_of, is_sharded, local
 from surestep.training.parameter_index import ParameterIndex
 
-_BATCH = 1 << 23  # elements in one collective, which bounds the copies
 _SAMPLE = 1024  # elements of one parameter that an update compares
 _PRIME = 65521  # its square, summed over a million ranks, is exact in float64
 _NORM = Decision._fields.index("norm")
@@ -40,12 +39,13 @@ def average(ranks: Ranks, params: Sequence[Tensor], sums: Sums) -> None:
         for param, gradient, kind in zip(params, found, ranks.total(kinds, True).tolist(), strict=True)
         if kind
     ]
-    for batch in _batches([param for param, _, _ in used]):
+    for batch in _batches([local(param) for param, _, _ in used]):
         parts = [_flat(*used[row][:2]) for row in batch]
         mean = ranks.total(torch.cat(parts).div_(ranks.size))
         for row, part in zip(batch, mean.split([len(part) for part in parts]), strict=True):
             param, gradient, sparse = used[row]
-            part = part.view(param.shape).to_sparse(1) if sparse else part.view(param.shape)
+            part = part.view(param.shape).to_sparse(1) if sparse else part.view(local(param).shape)
+            part = as_shard_of(param, part)
             if param.dtype in HALF:
                 sums.put(param, part)
             elif sparse or gradient is None or gradient.is_sparse:
@@ -70,14 +70,15 @@ def average_gradients(params: Sequence[Tensor], group: dist.ProcessGroup) -> Non
 
 def _flat(param: Tensor, gradient: Tensor | None) -> Tensor:
     if gradient is None:
-        return param.new_zeros(param.numel(), dtype=wide(param.dtype))
+        return local(param).new_zeros(local(param).numel(), dtype=wide(param.dtype))
     # The product gives the values ordinary strides. `to_dense` drops a single one that has stride 0.
-    return ((gradient * 1).to_dense() if gradient.is_sparse else gradient).flatten().to(wide(param.dtype))
+    dense = (gradient * 1).to_dense() if gradient.is_sparse else local(gradient)
+    return dense.flatten().to(wide(param.dtype))
 
 
 def _batches(params: Sequence[Tensor]) -> Iterator[list[int]]:
     for _, rows in partition((param.device, wide(param.dtype)) for param in params):
-        yield from batches(rows, params, _BATCH)
+        yield from batches(rows, params, BATCH)
 
 
 class DriftCheck:
@@ -87,8 +88,9 @@ class DriftCheck:
     to the same verdict.
     """
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._size = ranks.size
+    def __init__(self, replicas: Ranks, counts: bool) -> None:
+        """Under tensor parallelism only one set of replicas `counts`: partners may differ by rounding."""
+        self._size, self._counts = replicas.size, counts
         self._turn = 0
         self._norm: Tensor | None = None
         self._subjects: list[str] = []
@@ -107,7 +109,7 @@ class DriftCheck:
         values = [scale if self._norm is None else self._norm, scale, sample]
         self._subjects = ["the last gradient norm", "the loss scale", f"the values of {index.names[at]}"]
         bits = [value.float().nan_to_num().view(torch.int32).sum().to(scale.device) for value in values]
-        marks = (torch.stack(bits) % _PRIME).double()
+        marks = (torch.stack(bits) % (_PRIME if self._counts else 1)).double()
         return torch.cat([marks, marks.square()])
 
     def compare(self, totals: Tensor, deferred: bool) -> None:

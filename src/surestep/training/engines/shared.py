@@ -1,6 +1,6 @@
 """A window over several ranks, and what it asks of their engine.
 
-Between micro-batches, the mean over the ranks of what they hold is the window's sum over their number.
+Between micro-batches, the mean over the replicas of what they hold is the window's sum over their number.
 Averaging keeps that true, however often it is done and by whom. So an engine may average what it likes, and
 the end of the window averages whatever is left.
 
@@ -17,14 +17,19 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from surestep.common.scalars import Number, on_device
+from surestep.errors import listing, log
 from surestep.optim.adapters import Adapter
 from surestep.optim.gradients import grad_of, unalias_gradients
 from surestep.optim.sums import Sums
+from surestep.parallel.checksums import checksum
+from surestep.parallel.meshes import Grid
+from surestep.parallel.shards import is_sharded, local, whole
 from surestep.training.engines.base import Engine
 from surestep.training.engines.masking import masking_each
+from surestep.training.engines.partners import NoPartners, PartnerCheck
 from surestep.training.engines.replicas import DriftCheck, average
 from surestep.training.parameter_index import ParameterIndex
 from surestep.training.window import Totals, Window, multiply
@@ -33,19 +38,44 @@ from surestep.training.window import Totals, Window, multiply
 class Shared(Engine):
     """An engine of several ranks."""
 
+    def __init__(self, grid: Grid, wrappers: Sequence[nn.parallel.DistributedDataParallel] = ()) -> None:
+        super().__init__(wrappers)
+        self.ranks, self.replicas, self.leaders = grid
+
     def window(self) -> Window:
         return SharedWindow(self)
 
+    def check_replicas(self, index: ParameterIndex) -> None:
+        """Nothing tells a rank's own parameter beside the wrapper from a replica that had another seed."""
+        params = {index.name_of[param]: param for param in self.unmanaged(index.optimized)}
+        own = {name: (param.shape, checksum(local(param))) for name, param in params.items()}
+        first, *others = found = self.replicas.values(own)
+        unequal = sorted({name for other in others for name, _ in first.items() ^ other.items()})
+        shapes = {name: {each[name][0] if name in each else None for each in found} for name in unequal}
+        advice = "give them a stepper of their own, with replicas=False"
+        if refused := [name for name in unequal if len(shapes[name]) > 1 or self.ignores(params[name])]:
+            raise ValueError(
+                f"{listing(refused)}: these differ between the ranks, and the engine leaves them alone, but "
+                f"a stepper would average them. If each rank has its own, {advice}; else make them equal"
+            )
+        if unequal:
+            log.warning(
+                "%s: these are outside the wrapper and differ between the ranks, so all start from those of "
+                "rank 0. If each rank has its own, %s",
+                listing(unequal),
+                advice,
+            )
+
+    def ignores(self, param: Tensor) -> bool:
+        """Whether torch's engine was told to leave this one, of the `unmanaged`, alone."""
+        return False
+
     def align(self, index: ParameterIndex, adapters: Sequence[Adapter]) -> None:
         for param in self.unmanaged(index.optimized):
-            self.replicas.copy_from(0, param)
+            self.replicas.copy_from(0, local(param))
         for adapter in adapters:
             adapter.align_masters(self.replicas)
             adapter.replicas = self.ranks
-
-    def unmanaged(self, params: Sequence[Tensor]) -> list[Tensor]:
-        """The trainable ones that torch's engine does not know of."""
-        raise NotImplementedError
 
     def may_take(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
         return self.unmanaged(params)
@@ -83,7 +113,9 @@ class SharedWindow(Window):
     weighty: Tensor
 
     def __init__(self, engine: Shared) -> None:
-        self._engine, self._ranks, self._drift = engine, engine.ranks, DriftCheck(engine.ranks)
+        self._engine, self._ranks = engine, engine.ranks
+        self._drift = DriftCheck(engine.replicas, engine.leads)
+        self._partners = PartnerCheck(engine) if len(engine.partners) > 1 else NoPartners()
         self._agreed: Tensor | None = None  # the divisor
         self._agreed_span = 0.0  # of the window whose weights it comes from
         super().__init__()
@@ -108,6 +140,11 @@ class SharedWindow(Window):
                 "loss: it has no graph, but the other ranks wait for this one's backward pass; to drop a "
                 "micro-batch, give the model's own loss with weight=0"
             )
+        if is_sharded(loss) and loss.device_mesh.size() > len(self._engine.partners):
+            raise ValueError(
+                "loss: it is a DTensor over ranks that have different batches, whose gradients are going to "
+                "be averaged; give each rank's own mean loss, and its own weight"
+            )
         resized = self.stock_seed and not self.micro_batches and self.span != self._agreed_span
         if self._agreed is None or resized or self.uneven:
             self._agreed = self._agree_on(weight)
@@ -117,7 +154,7 @@ class SharedWindow(Window):
         self._set_aside()
         seed = scale * weight / (self._agreed * self.divisor)
         with self._masking(weight), self._engine.backward(self.sums):
-            self._propagate(loss, seed, weight, options)
+            self._propagate(whole(loss), seed, weight, options)
         unalias_gradients(self.params)  # they are going to be added to, or averaged
         self._count()
 
@@ -140,8 +177,11 @@ class SharedWindow(Window):
         return mean / mantissa.masked_fill(mantissa == 0.5, 1)
 
     def average(self) -> None:
-        self._set_aside()
-        average(self._engine.replicas, self._engine.unaveraged(self._index.optimized), self.sums)
+        several = self._engine.replicas.size > 1
+        if several or self.passes > 1:  # or the half gradients of one pass can stay in `.grad`
+            self._set_aside()
+        if several:
+            average(self._engine.replicas, self._engine.unaveraged(self._index.optimized), self.sums)
 
     def close(self, scale: Number, mean: bool, extra: Tensor | None = None) -> Totals:
         assert self._agreed is not None
@@ -151,10 +191,16 @@ class SharedWindow(Window):
         tallies = torch.stack([self.loss, self.weight, self.overflows, self.weight * self.span, self.weighty])
         if not self._engine.leads:  # a batch counts once, but a fault on any rank that saw it counts
             tallies = torch.stack([self.loss * 0, self.weight * 0, self.overflows, *tallies[3:] * 0])
-        parts = [tallies, self._drift.marks(self._index, scale), tallies[:0] if extra is None else extra]
-        tallies, marks, extra = self._ranks.total(torch.cat(parts)).split(list(map(len, parts)))
+        parts = [
+            tallies,
+            self._drift.marks(self._index, scale),
+            self._partners.marks(self._index, self.sums.held, self.loss, self.weight),
+            tallies[:0] if extra is None else extra,
+        ]
+        tallies, marks, paired, extra = self._ranks.total(torch.cat(parts)).split(list(map(len, parts)))
         self._drift.compare(marks, self._index.defers)
         self.loss, self.weight, self.overflows, spanned, self.weighty = tallies
+        self.overflows = self._partners.compare(paired, self.overflows, self._index.defers)
         following, self._agreed_span = self._divisor(spanned, self.weighty), self.span
         self._used, self._agreed = divisor, torch.where(following.isfinite(), following, divisor)
         return super().close(scale / (divisor * size), mean, extra)
@@ -173,6 +219,7 @@ class SharedWindow(Window):
         return {
             "rank": self._ranks.rank,
             "engine": self._engine.name,
+            **({"leaders": [*self._engine.leaders]} if len(self._engine.partners) > 1 else {}),
             "divisor": None if self._agreed is None else float(self._agreed),
             **({"span": self._agreed_span} if self.stock_seed else {}),
             "weighty": int(self.weighty) if self.micro_batches else 0,
@@ -180,7 +227,7 @@ class SharedWindow(Window):
         }
 
     def agree(self, saved: dict[str, Any] | None) -> None:
-        self._drift, self._agreed = DriftCheck(self._ranks), None
+        self._drift, self._agreed = DriftCheck(self._engine.replicas, self._engine.leads), None
         if saved is None:
             return
         self._agreed_span = saved.get("span", 0.0)
