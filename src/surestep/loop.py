@@ -67,7 +67,8 @@ class Loop(Generic[Batch]):
         try:
             end = self._update()
             report = end if isinstance(end, Report) else self._without_the_guilty(end)
-            if self._progress.skips_left <= 1:  # wait for a GPU, while the batches are still held
+            # Wait for a GPU while the batches are still held, or log a drop now that it has been waited for.
+            if self._progress.skips_left <= 1 or report.dropped:
                 self._progress.check()
         except DivergenceError as error:
             why = explain(self._core, self._loss_fn, [(m.kept, m.turn) for m in self._held.micro_batches])

@@ -123,6 +123,9 @@ class Spikes(NoSpikes):
 
     def __init__(self, guard: SpikeGuard, mean: bool, ranks: int) -> None:
         self._guard, self._mean, self._ranks = guard, mean, ranks
+        # Of the last window: its norm before hooks, and a limit that was waived, with its `counted`.
+        self._before_hooks: float | None = None
+        self._waived: tuple[SpikeLimit, float | Readback] | None = None
         self.load(None)
 
     def limit(self, totals: Totals, accumulate: int) -> SpikeLimit:
@@ -195,6 +198,4 @@ class Spikes(NoSpikes):
     def load(self, saved: Mapping[str, Any] | None) -> None:
         self._logs = deque[float](saved["log_norms"][-self._guard.history :] if saved else ())
         self._sorted, self.streak = sorted(self._logs), saved["streak"] if saved else 0
-        self._before_hooks: float | None = None
-        self._waived: tuple[SpikeLimit, float | Readback] | None = None  # and its count of micro-batches
         self._set_norm()
