@@ -11,6 +11,7 @@ import torch
 
 from surestep.checkpoint import archive, folder, header, optimizers, spread, weights
 from surestep.checkpoint.atomic import watching
+from surestep.checkpoint.mapped import paging_out
 from surestep.checkpoint.state import Loading, about, gather, has_same_ranks, whole_or_absent
 from surestep.checkpoint.values import plain, revived
 from surestep.common import rng
@@ -83,7 +84,8 @@ def load(file: Path, cores: Sequence[Core]) -> Any:
                 for core, saved in zip(cores, content["trained"], strict=True)
             ]
         extra = deepcopy(content["extra"])
-        with whole_or_absent() as undo:
+        pages = paging_out(content["trained"] if file.is_file() else ())
+        with pages, whole_or_absent() as undo:
             with ranks.together():
                 for loading, _ in pairs:
                     loading.attempt(undo)
@@ -96,8 +98,9 @@ def load(file: Path, cores: Sequence[Core]) -> Any:
                     weights.restore(loading.core.model, model)
     for loading, _ in pairs:  # all first: a window clears `.grad` in the whole of a model that may be shared
         loading.core.window.clear()
-    for loading, _ in pairs:
-        loading.commit(model_loaded=True)
+    with pages:
+        for loading, _ in pairs:
+            loading.commit(model_loaded=True)
     return extra
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -124,8 +124,8 @@ def restore(
     names: Names,
     masters: Mapping[str, Tensor],
     recast: Collection[str],
-) -> None:
-    """Load a copy of a record, through the optimizer's own `load_state_dict`."""
+) -> list[Callable[[], None]]:
+    """Load a copy of a record, through the optimizer's own `load_state_dict`. Returns what is left to do."""
     owned, entries = {names.of[param]: param for param in adapter.owned()}, names.rekeyed(record["state"])
     groups = [
         SavedGroup(own["params"], revived(record["groups"][at]["options"]), record["groups"][at]["storage"])
@@ -138,4 +138,5 @@ def restore(
     }
     own_masters = {param: masters[name] for name, param in owned.items() if name in masters}
     saved = Saved(groups, state, own_masters, revived(record["shared"]), revived(record["other"]))
-    adapter.restore(saved, names.of, {param for name, param in owned.items() if name in recast})
+    changed = {param for name, param in owned.items() if name in recast}
+    return adapter.start_restoring(saved, names.of, changed)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -130,6 +130,7 @@ class Loading:
         averages = self.names.rekeyed(state["ema"]["averages"]) if "ema" in state else {}
         self.averages = {name: value for name, value in averages.items() if name in self.names.tensors}
         self._check()
+        self._copies: list[Callable[[], None]] = []  # that wait until the old state is freed
         self.masters = {name: cut_like(self.params[name], master) for name, master in self.masters.items()}
         self.orders = [
             optimizers.group_order(adapter, record, self.names)
@@ -184,14 +185,17 @@ class Loading:
         core, state = self.core, self.state
         for adapter, record, order in zip(core.adapters, state["optimizers"], self.orders, strict=True):
             undo.callback(adapter.snapshot())
-            optimizers.restore(adapter, record, order, self.names, self.masters, self.recast)
+            self._copies += optimizers.restore(adapter, record, order, self.names, self.masters, self.recast)
         schedule = core.progress.schedule
         undo.callback(schedule.snapshot())
         schedule.load([revived(each["state"]) for each in state["schedulers"]], self.orders)
 
     def commit(self, model_loaded: bool) -> None:
-        """Load the rest, which cannot fail."""
+        """Load the rest, which cannot be refused."""
         core, state = self.core, self.state
+        core.torn = "a load that ran out of memory"  # for as long as that could happen
+        for copy in self._copies:
+            copy()
         core.progress.load(state)
         core.spikes.load(state.get("spikes"))
         core.scaler.load(state["loss_scale"])

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 from itertools import compress
 from numbers import Real
 from types import MappingProxyType
@@ -270,7 +271,15 @@ class Fused(MasterOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of the state, ours or the torch namesake's. On an error nothing has changed."""
+        self._load(state_dict, postpone=False)
+
+    def _load(self, state_dict: dict[str, Any], postpone: bool) -> Callable[[], None]:
+        """With `postpone`, an entry that replaces another is only tried out, and the result copies it.
+
+        The caller can free the old state in between, so that the two never take memory together.
+        """
         states: dict[Tensor, State] = {}
+        postponed: dict[Tensor, Callable[[], State]] = {}
 
         # torch would cast the state to the parameters' dtypes, so it gets to load the groups only.
         def take(_: Any, packed: dict[str, Any]) -> dict[str, Any]:
@@ -279,7 +288,10 @@ class Fused(MasterOptimizer):
             for name, param, number, saved in entries:
                 saved = shards.imported(param, saved)
                 was_split = packed["param_groups"][number].get("master") == "split"
-                states[param] = self._imported(name, shards.local(param), groups[number], saved, was_split)
+                copy = partial(self._imported, name, shards.local(param), groups[number], saved, was_split)
+                states[param] = copy()
+                if postpone and self.state.get(param):
+                    states[param], postponed[param] = {}, copy
             return {"state": {}, "param_groups": groups}
 
         with (
@@ -287,6 +299,7 @@ class Fused(MasterOptimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(states), prepend=True),
         ):
             super().load_state_dict(state_dict)
+        return lambda: self.state.update((param, copy()) for param, copy in postponed.items())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

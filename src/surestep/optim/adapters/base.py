@@ -238,6 +238,13 @@ class Adapter:
         """Load a state, whose groups are in the optimizer's order. `recast` were saved in another dtype."""
         load(self.optimizer, saved.as_torch_stores_it(names), keep_dtypes=set(self.parameters()) - {*recast})
 
+    def start_restoring(
+        self, saved: Saved, names: Mapping[Tensor, str], recast: Collection[Tensor]
+    ) -> list[Callable[[], None]]:
+        """`restore`, as far as it could be refused. Returns the rest, to call once the old state is freed."""
+        self.restore(saved, names, recast)
+        return []
+
     def snapshot(self) -> Callable[[], None]:
         """Returns a function that undoes a `restore`. Loading writes to no tensor, so none is copied."""
         return snapshot(self.optimizer)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep.common.torch_private import is_profiling, mark_stepped, step_is_hooked
+from surestep.common.torch_private import is_profiling, load_state_dict_hooks, mark_stepped, step_is_hooked
 from surestep.kernels.tracing.formula import formula_of
 from surestep.optim.adapters.base import GradientTables, placed
 from surestep.optim.adapters.masters import MasterAdapter, masters_put_in, masters_taken_out
@@ -89,7 +89,25 @@ class FusedAdapter(MasterAdapter):
         return masters_taken_out(save(self.optimizer, packed, OPTIONS))
 
     def restore(self, saved: Saved, names: Mapping[Tensor, str], recast: Collection[Tensor]) -> None:
+        load(self.optimizer, self._to_load(saved, recast))
+
+    def start_restoring(
+        self, saved: Saved, names: Mapping[Tensor, str], recast: Collection[Tensor]
+    ) -> list[Callable[[], None]]:
+        """Other code that takes part in a load may expect the whole state at once."""
+        method = getattr(own_method(self.optimizer, "load_state_dict"), "__func__", None)
+        if method is not Fused.load_state_dict or any(load_state_dict_hooks(self.optimizer)):
+            return super().start_restoring(saved, names, recast)
+        rest: list[Callable[[], None]] = []
+        load(
+            self.optimizer,
+            self._to_load(saved, recast),
+            load_state_dict=lambda packed: rest.append(self.optimizer._load(packed, postpone=True)),
+        )
+        return rest
+
+    def _to_load(self, saved: Saved, recast: Collection[Tensor]) -> Saved:
         # From these options the optimizer reads how the state was stored. It keeps its own layout.
         stored = [{**each.options, **dict.fromkeys(OPTIONS, "fp32"), **each.storage} for each in saved.groups]
         groups = [each._replace(options=options) for each, options in zip(saved.groups, stored, strict=True)]
-        load(self.optimizer, masters_put_in(saved._replace(groups=groups), recast, can_split=True))
+        return masters_put_in(saved._replace(groups=groups), recast, can_split=True)

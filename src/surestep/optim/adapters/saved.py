@@ -70,9 +70,10 @@ def load(
     saved: Saved,
     keep_dtypes: Collection[Tensor] = (),
     amend: Callable[[Any], Any] = lambda packed: packed,
+    load_state_dict: Callable[[Any], object] | None = None,
 ) -> None:
     """Call the optimizer's `load_state_dict`, and undo its casts in the state of `keep_dtypes`."""
-    load_state_dict = own_method(optimizer, "load_state_dict")
+    load_state_dict = load_state_dict or own_method(optimizer, "load_state_dict")
     if WHOLE in saved.other:
         load_state_dict(amend(saved.other[WHOLE]))
         for own, group in zip(optimizer.param_groups, saved.groups, strict=True):
