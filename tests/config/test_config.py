@@ -78,6 +78,8 @@ def test_every_argument_of_the_stepper_can_be_set():
         "foreign_masters": True,
         "ema": 0.5,
         "spikes": {"ratio": 3},
+        "sums": "bf16",
+        "release": None,
         "replicas": False,
     }
     assert {"model", *config} == set(inspect.signature(surestep.Stepper).parameters)
