@@ -191,6 +191,7 @@ def draw(runs, path):
 # Peak memory
 
 LEAN = {"master": "none", "moments": "int8"}
+PRELOADED = ["surestep", "torch._dynamo", "transformers.models.llama.modeling_llama"]
 WAYS = {  # micro-batches in a window, and our optimizer's and stepper's options
     "torch, bf16": (1, None, None),
     "bitsandbytes, 8-bit": (1, None, None),
@@ -277,11 +278,13 @@ def peak_of(way, name="HuggingFaceTB/SmolLM2-135M-Instruct", updates=2, tokens=6
 
 def compare_peaks(folder, one):
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or glibc would keep freed tensors, and count them
+    context = multiprocessing.get_context("forkserver")  # the imports take longer than a run
+    context.set_forkserver_preload(PRELOADED)
     lines = ["| run | window | first batch's loss | peak memory, MiB |", "|---|---|---|---|"]
     for way, (window, _, _) in WAYS.items():
         path = folder / f"peak, {way}.json"
         if not path.exists():
-            with multiprocessing.get_context("spawn").Pool(1) as process:
+            with context.Pool(1) as process:
                 path.write_text(json.dumps(process.apply(peak_of, (way,))))
             if one:
                 return

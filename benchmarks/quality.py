@@ -25,13 +25,14 @@ SEEDS, POINTS = range(3), 10
 STOCK = {"fp32": torch.float32, "plain bf16": torch.bfloat16}
 LAYOUTS = ["split, fp32", "split, int8", "none, bf16", "none, int8"]
 CONTENDERS = [*STOCK, *LAYOUTS]
-WINDOWS = {8: (500, 1e-3), 64: (100, 3e-3)}  # micro-batches in a window: updates, and the peak rate
+WINDOWS = {8: 1e-3, 64: 3e-3}  # micro-batches in a window, and the peak rate
 
 
 class Text:
     """The demo's transformer on Python's manual. Every tenth run of 20 lines is held out."""
 
     steps, lr = 1000, 3e-4
+    windows = (120, 30)  # updates, for each of WINDOWS
 
     def __init__(self, seed, small=False):
         parts = [], []
@@ -49,6 +50,7 @@ class Digits:
     """A conv net on 8 × 8 digits, shifted and under fresh noise. Every fifth digit is held out."""
 
     steps, lr = 2000, 3e-4
+    windows = (500, 100)
 
     def __init__(self, seed, small=False):
         from sklearn.datasets import load_digits
@@ -127,7 +129,8 @@ def train(name, contender, seed):
 def train_in_windows(name, window, sums, seed):
     """The final validation loss. Masters and moments are fp32, so that only the sums round."""
     torch.manual_seed(seed)
-    task, (steps, lr) = TASKS[name](seed, small=True), WINDOWS[window]
+    task, lr = TASKS[name](seed, small=True), WINDOWS[window]
+    steps = task.windows[list(WINDOWS).index(window)]
     optimizer = surestep.AdamW(task.model.parameters(), lr=lr, weight_decay=0.1)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: rate(n, steps))
     stepper = surestep.Stepper(

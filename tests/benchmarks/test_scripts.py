@@ -98,3 +98,10 @@ def test_the_study_of_spikes_gives_each_contender_the_same_training(monkeypatch)
     assert "| GAN | 4 | 0 | 0 | 0 |" in study["alarms_table"](runs)
     for rule in study["MeanAndSigma"](), study["ZClipAlarms"]():
         assert [rule.alarms(1.0, norm) for norm in [1.0, 1.5] * 32 + [9.0]] == [False] * 64 + [True]
+
+
+def test_products_in_blocks_are_the_exact_ones_rounded_once(finetune):
+    a, b = (torch.randint(-9, 9, shape).bfloat16() for shape in ((3, 1100), (1100, 1030)))
+    with finetune.BlockProducts():
+        product = a @ b
+    assert torch.equal(product, (a.double() @ b.double()).bfloat16())

@@ -63,7 +63,9 @@ def test_what_has_been_copied_from_the_file_is_no_longer_resident(tmp_path):
         kilobytes.append(int(mapping.partition("Rss:")[2].split()[0]))
 
     surestep.save(path, stepper)
+    saved = model.b.detach().clone()
+    model.b.data.zero_()
     model.register_load_state_dict_post_hook(note)
     surestep.load(path, stepper)
     assert kilobytes[0] * 1024 < path.stat().st_size / 2
-    assert torch.equal(model.b, torch.full_like(model.b, -1))
+    assert torch.equal(model.b, saved)
