@@ -6,7 +6,7 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.support.fake_gpu"]
+pytest_plugins = ["tests.support.fake_gpu", "tests.support.stand_in"]
 
 # The suite runs a process on each core. A test of threads asks for them.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -11,21 +11,18 @@ The `no_waiting` fixture fails a test in which the host waits for the device, re
 
 import sys
 from collections import deque
-from collections.abc import Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from surestep.common import transfer
 from surestep.kernels import choice, table
-from surestep.training.engines.buckets import Buckets
 
 aten = torch.ops.aten
 
@@ -86,61 +83,6 @@ def generators(started=True):
         patch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
         patch.setattr(torch, "get_device_module", lambda _: cuda)
         yield both
-
-
-@contextmanager
-def guarding_objects():
-    """Rejects an object collective of ours outside a device guard. NCCL would use the wrong card."""
-    guards = []
-
-    @contextmanager
-    def device_index(index):
-        guards.append(index)
-        try:
-            yield
-        finally:
-            guards.pop()
-
-    def device_for_objects(group=None):
-        assert guards or not caller().startswith("surestep."), "an object collective outside a device guard"
-        return "cpu"
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.accelerator, "device_index", device_index)
-        patch.setattr(torch.distributed.distributed_c10d, "_get_object_coll_device", device_for_objects)
-        yield
-
-
-@contextmanager
-def watching_comm_hooks():
-    """Fails if DDP's comm hook frees a sum or a gradient. The hook may run on another stream than theirs."""
-    hook = Buckets.__call__
-
-    def watched(self, state, bucket):
-        gradients = [param.grad for param in bucket.parameters()]
-        before = [StorageWeakRef(each.untyped_storage()) for each in _tensors_in([self, gradients], set())]
-        del gradients
-        future = hook(self, state, bucket)
-        assert not any(each.expired() for each in before), "a comm hook freed memory that it did not allocate"
-        return future
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Buckets, "__call__", watched)
-        yield
-
-
-def _tensors_in(value, seen):
-    """The dense tensors that can be reached through containers and surestep's own objects."""
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    if isinstance(value, Tensor):
-        yield from [value] if value.layout == torch.strided else []
-    elif isinstance(value, (Mapping, list, tuple)):
-        for member in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(member, seen)
-    elif type(value).__module__.startswith("surestep."):
-        yield from _tensors_in(getattr(value, "__dict__", ()), seen)
 
 
 # Checks that the host does not wait

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import traceback
 import warnings
+from contextlib import nullcontext
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -22,6 +23,7 @@ import torch.distributed as dist
 from torch import nn
 
 import surestep
+from tests.support import stand_in
 from tests.support.steppers import flat, mlp, mse
 
 TIMEOUT = timedelta(seconds=90)  # of each collective
@@ -39,14 +41,16 @@ def _serve(rank, size, folder, pipe):
     store = dist.FileStore(os.path.join(folder, "store"), size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     while True:
-        module, name, arguments = pipe.recv()
+        module, name, arguments, accelerated = pipe.recv()
         try:
             torch.manual_seed(0)
             if module not in sys.modules:
                 importlib.import_module(module)
                 gc.freeze()  # as in conftest.py
             function = getattr(sys.modules[module], name)
-            pipe.send((None, getattr(function, "__wrapped__", function)(**arguments)))
+            with stand_in.accelerator() if accelerated else nullcontext():
+                result = getattr(function, "__wrapped__", function)(**arguments)
+            pipe.send((None, result))
         except BaseException:
             pipe.send((f"on rank {rank}:\n{traceback.format_exc()}", None))
 
@@ -68,7 +72,7 @@ class Group:
 
     def call(self, function, arguments):
         for pipe in self.pipes:
-            pipe.send((function.__module__, function.__name__, arguments))
+            pipe.send((function.__module__, function.__name__, arguments, stand_in.active()))
         results = {}
         while waiting := [pipe for pipe in self.pipes if pipe not in results]:
             ready = wait(waiting, 2 * TIMEOUT.seconds)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import surestep
+from tests.support import stand_in
 
 INF, NAN = math.inf, math.nan
 
@@ -104,4 +105,4 @@ def assert_identical(actual, expected):
 
 def defers(backend):
     """Whether decisions stay on the device, where the host learns of them one update late."""
-    return backend == "gpu"
+    return backend == "gpu" or stand_in.active()

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import surestep
 from surestep import DynamicLossScale
-from tests.support import fake_gpu
+from tests.support import fake_gpu, stand_in
 from tests.support.ranks import (
     assert_agreed,
     assert_equals_big_batch,
@@ -73,7 +73,8 @@ def test_a_bad_loss_on_one_rank_stops_them_all(engine):
     stepper = descend(model, max_skips=2)
     assert step(stepper, model, w=1, loss=mine(1, NAN)).reason == "loss"
     with pytest.raises(surestep.DivergenceError):
-        step(stepper, model, w=1, loss=mine(INF, 1))
+        for _ in range(1 + stand_in.active()):  # a GPU's decision comes one update late
+            step(stepper, model, w=1, loss=mine(INF, 1))
     assert value(stepper) == 0
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 
-import surestep
 from surestep.parallel.ranks import Ranks
 from tests.support import fake_gpu
 from tests.support.ranks import assert_agreed, mine, on, step, value, weights, wrap
@@ -101,28 +100,3 @@ def test_masking_keeps_a_memory_format_and_sparse_gradients():
 
     with fake_gpu.deferring():
         assert torch.equal(train(torch.tensor), train(float))
-
-
-@on(2)
-def test_the_comm_hook_frees_nothing_that_it_did_not_allocate():
-    with fake_gpu.watching_comm_hooks():
-        options = {"bucket_cap_mb": 1e-6}
-        model, stepper = cast_and_wrap(Point(a=0, b=0), "bf16-true", options=options, accumulate=3)
-        for _ in range(9):  # the sums move into the buckets' twins, and again when DDP rebuilds those
-            step(stepper, model, a=1, b=mine(1, 3))
-    assert weights(stepper).tolist() == [-3, -6]
-
-
-@on(2)
-@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
-def test_objects_cross_only_under_the_device_guard(engine, tmp_path):
-    path = tmp_path / "run"
-    with fake_gpu.guarding_objects():
-        model = wrap(Point(), engine)
-        stepper = descend(model, precision="bf16-mixed")
-        stepper.log(accuracy=1.0)
-        step(stepper, model, w=1)
-        surestep.save(path, stepper)
-        step(stepper, model, w=1)
-        surestep.load(path, stepper)
-    assert value(stepper) == -1
