@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 
 import surestep
 from surestep.optim.precision import PRECISIONS
-from tests.support import fake_gpu
+from tests.support import stand_in
 from tests.support.processes import python
 from tests.support.tensors import assert_same
 
@@ -159,7 +159,7 @@ def test_a_run_can_go_back_to_its_own_checkpoint(optimizer, backend, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16-true"])
-@fake_gpu.deferring()
+@stand_in.accelerator()
 def test_resume_is_exact_where_the_device_decides(precision, monkeypatch, tmp_path):
     """As on a GPU: a skip is settled late, and a weight that is a tensor is never read."""
     monkeypatch.setitem(globals(), "WEIGHTS", list(torch.tensor(WEIGHTS)))

@@ -11,7 +11,7 @@ from torch import nn
 
 import surestep
 from surestep.optim.muon import rounds
-from tests.support import fake_gpu, layouts
+from tests.support import fake_gpu, layouts, stand_in
 from tests.support.muon import error, orthogonalized, trained
 
 FP32 = {"lr": 0.1, "ns_dtype": torch.float32}
@@ -224,7 +224,7 @@ def test_a_stepper_resumes_exactly_from_inside_a_window(tmp_path):
 
 
 def test_a_skip_that_only_the_device_knows_of_leaves_no_trace():
-    with fake_gpu.deferring():
+    with stand_in.accelerator():
         first, second, batches = whole_model(), whole_model(), torch.randn(4, 3, 4)
         feed(first, batches)
         feed(second, [*batches[:2], *batches[:2] * math.nan, *batches[2:]])

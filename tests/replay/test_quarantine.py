@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import surestep
-from tests.support import fake_gpu
+from tests.support import stand_in
 from tests.support.quarantine import (
     FAULTS,
     GUARD,
@@ -24,7 +24,7 @@ from tests.support.quarantine import (
 from tests.support.steppers import INF, NAN, assert_identical, point, snapshot, value
 
 QUICK = surestep.SpikeGuard(warmup=1)  # after a norm of 1, the limit for one of four micro-batches is 4
-either_path = pytest.mark.parametrize("path", [nullcontext, fake_gpu.deferring], ids=["host", "deferred"])
+either_path = pytest.mark.parametrize("path", [nullcontext, stand_in.accelerator], ids=["host", "deferred"])
 
 
 @either_path

@@ -1,6 +1,6 @@
-"""Stands in for a GPU. Each context fakes one thing that sets a GPU apart, and works on a rank too.
+"""Fakes for what `stand_in.accelerator()` cannot show. Each has one habit of a GPU, and works on a rank too.
 
-    deferring()           real numbers, with each decision reaching the host one update late
+    deferring()           only late decisions, on the reference back end: for a test with buffers of its own
     unreadable()          a device whose tensors the host cannot read; `Crossings` checks the copies to it
     recording_launches()  the gpu back end, with its launches listed and not run
     capturing()           a CUDA graph is being captured

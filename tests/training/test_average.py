@@ -11,7 +11,7 @@ from torch import nn
 import surestep
 from surestep.kernels import reference
 from surestep.kernels.choice import backend_for
-from tests.support import fake_gpu
+from tests.support import stand_in
 from tests.support.averages import ByHand, normed, train
 from tests.support.optimizers import every_optimizer
 from tests.support.steppers import INF, NAN, Point, assert_identical, batches, descend, mse, point, snapshot
@@ -114,7 +114,7 @@ def test_timms_warm_up_is_that_of_timm():
 
 
 def test_until_an_update_is_applied_the_average_is_whatever_was_loaded():
-    with fake_gpu.deferring():
+    with stand_in.accelerator():
         model, stepper = point(ema=0.5)
         stepper.step(model(w=INF))
         model.w.data.fill_(4)

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import surestep
 from surestep.host_api import EmbeddedStepper
 from surestep.training import metric_sums
-from tests.support import fake_gpu
+from tests.support import stand_in
 from tests.support.ranks import assert_agreed, collectives, everyones, mine, on, wrap
 from tests.support.steppers import INF, NAN, Point, descend, point
 
@@ -232,7 +232,7 @@ devices = pytest.mark.parametrize("device", ["cpu", "gpu"])
 
 
 def on_device(device):
-    return fake_gpu.deferring() if device == "gpu" else nullcontext()
+    return stand_in.accelerator() if device == "gpu" else nullcontext()
 
 
 @on(2)
@@ -272,7 +272,7 @@ def test_ranks_may_log_different_names(device, theirs):
 @on(2)
 def test_on_a_gpu_names_beyond_the_spare_places_come_one_window_late():
     values = {f"layer{n:03}": n for n in range(metric_sums._SPARE + 1)}
-    with fake_gpu.deferring():
+    with stand_in.accelerator():
         model = wrap(Point())
         stepper = descend(model)
         assert step(stepper, model, **values).metrics == values

@@ -14,11 +14,11 @@ from torch import nn
 import surestep
 from surestep import SpikeGuard
 from surestep.training.spikes import Spikes
-from tests.support import fake_gpu, ranks
+from tests.support import fake_gpu, ranks, stand_in
 from tests.support.steppers import NAN, Point, assert_identical, descend, point, snapshot, value
 
 QUICK = SpikeGuard(warmup=3, patience=2)  # after equal norms, its limit is twice as much
-either_path = pytest.mark.parametrize("path", [nullcontext, fake_gpu.deferring], ids=["host", "deferred"])
+either_path = pytest.mark.parametrize("path", [nullcontext, stand_in.accelerator], ids=["host", "deferred"])
 
 
 def feed(stepper, model, *gradients):

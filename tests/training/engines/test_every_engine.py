@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import surestep
 from surestep import DynamicLossScale
-from tests.support import fake_gpu, stand_in
+from tests.support import stand_in
 from tests.support.ranks import (
     assert_agreed,
     assert_equals_big_batch,
@@ -95,7 +95,7 @@ def test_a_rank_may_give_weight_0_with_a_nan_loss(engine, accumulate):
 @on(2)
 @engines
 def test_weights_and_decisions_may_stay_on_the_device(engine):
-    with fake_gpu.deferring():
+    with stand_in.accelerator():
         model = wrap(Point(), engine)
         stepper = descend(model, accumulate=2)
         step(stepper, model, torch.tensor(mine(0, 1)), w=mine(NAN, 2), loss=mine(NAN, 1))

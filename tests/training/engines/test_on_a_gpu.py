@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from surestep.parallel.ranks import Ranks
-from tests.support import fake_gpu
+from tests.support import stand_in
 from tests.support.ranks import assert_agreed, mine, on, step, value, weights, wrap
 from tests.support.steppers import NAN, Point, descend
 from tests.training.engines.test_ddp import cast_and_wrap, every_option
@@ -48,7 +48,7 @@ def every_pattern(model, stepper):
 @every_option
 @pytest.mark.parametrize("precision", ["fp32", "bf16-true"])
 def test_ddp_masks_a_weight_on_the_device_without_a_hook_for_each_parameter(options, precision):
-    with fake_gpu.deferring(), counting_hooks() as hooked:
+    with stand_in.accelerator(), counting_hooks() as hooked:
         arguments = {"options": options, "accumulate": 3, "reduction": "sum"}
         model, stepper = cast_and_wrap(Point(w=0, early=0), precision, **arguments)
         step(stepper, model, w=0, early=0)  # a static graph syncs its first pass
@@ -59,7 +59,7 @@ def test_ddp_masks_a_weight_on_the_device_without_a_hook_for_each_parameter(opti
 
 @on(2)
 def test_so_does_fsdp2():
-    with fake_gpu.deferring(), counting_hooks() as hooked:
+    with stand_in.accelerator(), counting_hooks() as hooked:
         model = wrap(Point(w=0, early=0), "fsdp2")
         every_pattern(model, descend(model, accumulate=3, reduction="sum"))
         assert not hooked
@@ -71,7 +71,7 @@ def test_so_does_fsdp2():
 @pytest.mark.parametrize("slip", ["always synced", "never synced", "half synced", "own hook"])
 def test_a_weight_on_the_device_is_masked_however_the_window_is_synced(precision, views, slip):
     options = {"bucket_cap_mb": 1e-6, "gradient_as_bucket_view": views}
-    with fake_gpu.deferring():
+    with stand_in.accelerator():
         arguments = {"hooked": slip == "own hook", "options": options, "accumulate": 3, "reduction": "sum"}
         model, stepper = cast_and_wrap(Point(a=0, b=0), precision, **arguments)
         for windows in 1, 2:  # DDP splits its buckets after the first
@@ -98,5 +98,5 @@ def test_masking_keeps_a_memory_format_and_sparse_gradients():
         assert report.applied
         return weights(stepper)
 
-    with fake_gpu.deferring():
+    with stand_in.accelerator():
         assert torch.equal(train(torch.tensor), train(float))

@@ -13,14 +13,14 @@ from torch.utils.checkpoint import checkpoint
 
 import surestep
 from surestep.cli import main
-from tests.support import fake_gpu, ranks
+from tests.support import ranks, stand_in
 from tests.support.custom import Layered
 from tests.support.steppers import INF, NAN, Point, assert_identical, descend, point, snapshot, value
 from tests.training.intake.models import STYLES, build, data, outcome, sgd, train, watch_gradients
 
 both = pytest.mark.parametrize("release", ["exact", "fast"])
 anywhere = pytest.mark.parametrize(
-    "place", [contextlib.nullcontext, fake_gpu.deferring], ids=["cpu", "deferred"]
+    "place", [contextlib.nullcontext, stand_in.accelerator], ids=["cpu", "deferred"]
 )
 
 

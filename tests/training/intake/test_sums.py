@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import surestep
 from surestep.training.intake import arrivals
-from tests.support import fake_gpu, ranks
+from tests.support import ranks, stand_in
 from tests.support.steppers import NAN, Point, assert_identical, descend, flat, mlp, mse, point, value
 from tests.training.intake.models import STYLES, build, data, outcome, train, watch_gradients
 
@@ -88,7 +88,7 @@ def test_a_window_is_the_weighted_mean(backend, sums, precision, kind, options, 
 @both
 @pytest.mark.parametrize("weights", [[2], [0, 2], [2, 0]])
 def test_weights_that_only_the_device_knows(sums, weights):
-    with fake_gpu.deferring():
+    with stand_in.accelerator():
         model = Point(w=0, b=0)
         stepper = descend(model, precision="bf16-true", keep_fp32=["b"], accumulate=4, sums=sums)
         for weight in weights:
