@@ -17,6 +17,8 @@ import sys
 from itertools import product
 from pathlib import Path
 
+gc.disable()  # the runs are short, and the imports make millions of objects
+
 import torch
 
 import surestep  # noqa: F401  (before the stand-ins for a GPU)
@@ -169,7 +171,6 @@ def end_of(run):
 
 
 def main(folder, cases):
-    gc.freeze()
     logging.disable(logging.INFO)
     (folder / "with_surestep").mkdir(parents=True)
     (folder / "with_surestep" / "__init__.py").write_text(THE_LINE)

@@ -111,10 +111,11 @@ class Watch(Hook):
 
 
 def train(config):
-    with mock.patch.object(Runner, "_log_env"):  # which starts several processes
+    # Describing the machine and formatting the config take longer than the training.
+    with mock.patch.object(Runner, "_log_env"), mock.patch.object(Config, "pretty_text", ""):
         runner = Runner.from_cfg(config)
-    runner.register_hook(watch := Watch())
-    runner.train()
+        runner.register_hook(watch := Watch())
+        runner.train()
     return watch.seen
 
 
