@@ -67,6 +67,11 @@ def test_with_the_options_of_ddp(option):
 
 
 @ranks.on(2)
+def test_with_an_unwrapped_model_on_replicas():
+    compare(lambda model: model, replicas=dist.group.WORLD)
+
+
+@ranks.on(2)
 def test_with_zero():
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
