@@ -345,3 +345,20 @@ def test_only_the_old_arguments_choose_the_old_adam():
 def test_a_bad_option_is_named(name, bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         getattr(apex, name)([parameter()], lr=0.1, **bad)
+
+
+def test_bert_adam_keeps_the_moments_of_ascends_checkpoint_which_counts_no_steps():
+    optimizer = apex.NpuFusedBertAdam([param := parameter(grad=0.0)], 1.0, b1=0.5, b2=0.25)
+    state = {0: {"step": 0, "exp_avg": torch.tensor(6.0), "exp_avg_sq": torch.tensor(4.0)}}
+    optimizer.load_state_dict({"state": state, "param_groups": [{"b1": 0.5, "params": [0]}]})
+    optimizer.step()
+    assert param.item() == pytest.approx(-3, abs=1e-5)
+
+
+def test_release_refuses_an_own_clip_and_takes_the_optimizer_without():
+    model = Point(w=[3, 4])
+    with pytest.raises(ValueError, match="own clip"):
+        surestep.Stepper(model, apex.FusedLAMB(model.parameters()), release="exact")
+    optimizer = apex.FusedLAMB(model.parameters(), lr=0.2, eps=0, max_grad_norm=0, adam_w_mode=False)
+    surestep.Stepper(model, optimizer, release="exact").step(model([1, 1]))
+    assert model.w.tolist() == pytest.approx([3 - 0.5**0.5, 4 - 0.5**0.5])

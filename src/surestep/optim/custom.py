@@ -47,10 +47,6 @@ class CustomOptimizer(Fused):
         }
         super().__init__(params, defaults)
 
-    def _norm_pools(self) -> list[int] | None:
-        """For a rule that clips: a number for each group. `gradient.norm()` spans those of one number."""
-        return None
-
     def _prepare(self, held: Held, whole: Optimizer | None = None) -> Prepared:
         if whole is not None and self._norm_pools() is not None:
             raise ValueError(

@@ -76,6 +76,10 @@ class Fused(MasterOptimizer):
         """The groups as `update` sees them. A variant of an optimizer overrides this to add options."""
         return groups
 
+    def _norm_pools(self) -> list[int] | None:
+        """For a rule that clips: a number for each group. `gradient.norm()` spans those of one number."""
+        return None
+
     def _check(self, group: Group) -> None:
         for option in "lr", "weight_decay":
             check_range(option, group.get(option, 0))

@@ -63,6 +63,8 @@ class FusedAdapter(MasterAdapter):
     def obstacle_to_parts(self) -> str | None:
         if not self.takes_requests() or (step_is_hooked(self.optimizer) and not is_profiling()):
             return f"a hook, a patch or a subclass waits for {self.kind}.step, which would never be called"
+        if self.optimizer._norm_pools() is not None:
+            return f"{self.kind}'s own clip needs every gradient first, unless you turn that off"
         return None
 
     def part(self) -> Part:
