@@ -194,6 +194,14 @@ def test_the_handle_scales_skips_and_sees_each_new_weight(handle):
     assert seen == [0, 0, -1]
 
 
+def test_what_was_computed_in_fp32_has_its_backward_pass_in_fp32(handle):
+    weight = nn.Parameter(torch.ones(1, 1))
+    loss = amp.float_function(torch.mm)(weight, torch.full((1, 1), 1 + 2**-20))
+    with handle.scale_loss(loss, torch.optim.SGD([weight])) as scaled:
+        scaled.backward()
+    assert weight.grad.item() == 1 + 2**-20
+
+
 def test_a_wrapped_optimizer_has_a_scale_for_each_loss(handle):
     model, scales = Point(), []
     optimizer = handle.wrap_optimizer(torch.optim.SGD(model.parameters(), lr=1), num_loss=2)

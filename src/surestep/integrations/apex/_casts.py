@@ -39,7 +39,7 @@ class _Everywhere(threading.local):
             self.region = None
 
     def paused(self) -> AbstractContextManager[None]:
-        """For an update, which autocast is not meant for."""
+        """For a backward pass or an update, which autocast is not meant for."""
         return nullcontext() if self.region is None else _without_autocast()
 
 

@@ -84,9 +84,9 @@ class Driver:
             for name in "state_dict", "load_state_dict":
                 self._replace(name, partial(self._with_masters, name))
         self._combined = Combined(self.adapter, self._settle)
-        idle = dict.fromkeys(_IDLE, lambda: None)
-        added = self._combined.methods() | idle
-        vars(optimizer).update(added, _amp_stash=self)
+        added = self._combined.methods() | dict.fromkeys(_IDLE, lambda: None)
+        vars(optimizer).update({name: call for name, call in added.items() if not hasattr(optimizer, name)})
+        vars(optimizer)["_amp_stash"] = self
         drivers.add(self)
 
     def configure(
