@@ -43,7 +43,7 @@ class Language(nn.Module):
 
 
 def plan(style):
-    """ "layers" splits two layers of each block. "sequence" splits all, with sequence and loss parallel."""
+    """The style "layers" splits two layers of each block, and "sequence" all, with sequence parallelism."""
     if style == "layers":
         return {"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()}
     return {

@@ -320,14 +320,14 @@ class Replication:
 
     def group(self) -> torch.distributed.ProcessGroup:
         if self.wrapper is not None:
-            return cast(torch.distributed.ProcessGroup, self.wrapper.process_group)
+            return self.wrapper.process_group
         mesh, group = map(self._state._init_kwargs.get, ("device_mesh", "process_group"))
         given = group if mesh is None else mesh.get_group(0)
         return cast(torch.distributed.ProcessGroup, given or torch.distributed.group.WORLD)
 
     def ignored(self) -> set[Tensor]:
         if self.wrapper is not None:
-            return {*self.module.parameters()} - {*self.wrapper.parameters()}
+            return set[Tensor](self.module.parameters()).difference(self.wrapper.parameters())
         return {param for module in self._state._init_args[1] for param in module.parameters()}
 
     def averaged(self) -> list[Tensor]:

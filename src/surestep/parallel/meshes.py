@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -84,7 +84,8 @@ def grid_for(
         return Grid(ranks, Ranks(), leaders)
     if (averaging := _group_of(replicas, known)) is None:  # a hybrid mesh has one for each dimension only
         everyones = sorted({tuple(each) for each in ranks.values(sorted(replicas))})
-        averaging, _ = dist.new_subgroups_by_enumeration(list(map(list, everyones)))  # type: ignore[no-untyped-call]
+        own, _ = dist.new_subgroups_by_enumeration(list(map(list, everyones)))
+        averaging = cast("dist.ProcessGroup", own)
     return Grid(ranks, Ranks(averaging, device), leaders)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import torch
 from torch import Tensor
@@ -53,14 +53,16 @@ def local_pairs(params: list[Tensor], gradients: list[Tensor]) -> tuple[list[Ten
     return list(map(local, params)), list(map(local, map(placed_like, params, gradients)))
 
 
-def is_misplaced(param: Tensor, tensor: Tensor | None) -> TypeGuard[DTensor]:
+def is_misplaced(param: Tensor, tensor: Tensor | None) -> bool:
     """Whether it is cut otherwise than `param`. Tensor parallelism leaves some gradients as partial sums."""
     return is_sharded(param) and is_sharded(tensor) and tensor.placements != param.placements
 
 
-def placed_like(param: Any, tensor: Tensor) -> Tensor:
+def placed_like(param: Tensor, tensor: Tensor) -> Tensor:
     """`tensor`, cut as `param` is."""
-    return tensor.redistribute(placements=param.placements) if is_misplaced(param, tensor) else tensor
+    if is_misplaced(param, tensor):
+        return cast("DTensor", tensor).redistribute(placements=cast("DTensor", param).placements)
+    return tensor
 
 
 def placed_pairs(pairs: Sequence[Pair]) -> Sequence[Pair]:
@@ -70,7 +72,7 @@ def placed_pairs(pairs: Sequence[Pair]) -> Sequence[Pair]:
     """
     if not any_sharded(map(itemgetter(0), pairs)):
         return pairs
-    found = {at: gradient for at, (param, gradient) in enumerate(pairs) if is_misplaced(param, gradient)}
+    found = {at: cast("DTensor", pair[1]) for at, pair in enumerate(pairs) if is_misplaced(*pair)}
     places, gradients, placed = list(found), list(found.values()), list(pairs)
     kinds = ((each.device_mesh, _partials(each), wide(each.dtype)) for each in gradients)
     with torch.no_grad():

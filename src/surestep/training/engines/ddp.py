@@ -197,7 +197,8 @@ class Replicated(Shared):
         device = wrappers[0].device if wrappers else next(composed[0].module.parameters()).device
         ranks = Ranks(group, device)
         super().__init__(Grid(ranks, ranks, list(range(ranks.size))), wrappers)
-        self._composed, self._no_sync = composed, [each.no_sync for each in (*wrappers, *composed)]
+        self._composed = composed
+        self._no_sync = [each.no_sync for each in wrappers] + [each.no_sync for each in composed]
         self._replicas = list(map(_Replica, wrappers))
         self._managed = {id(param) for replica in self._replicas for param in replica.params}
         self._managed |= {id(param) for each in composed for param in each.averaged()}
