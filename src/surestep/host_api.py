@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from surestep.checkpoint.sharded_trainer import ShardedTrainerCheckpoint
 from surestep.checkpoint.trainer import TrainerCheckpoint
 from surestep.common.containers import leaves, map_leaves
 from surestep.common.dtypes import HALF
@@ -29,6 +30,7 @@ from surestep.common.torch_private import (
     after_backward,
     eager,
     enclosing_ddp,
+    gathered_dtypes,
     move_storage,
 )
 from surestep.errors import count, listing, log, log_once, positive
@@ -60,6 +62,7 @@ __all__ = [  # noqa: RUF022
     # A stepper in a trainer's loop
     "EmbeddedStepper",
     "TrainerCheckpoint",
+    "ShardedTrainerCheckpoint",
     "snapshot_schedulers",
     # Updates without a stepper
     "ScaledGradients",
@@ -85,6 +88,7 @@ __all__ = [  # noqa: RUF022
     "as_module",
     "quantized",
     "unwrapped_for_cast",
+    "gathered_dtypes",
     "map_leaves",
     "leaves",
     "HALF",
@@ -124,19 +128,27 @@ class EmbeddedStepper:
         uneven: The trainer itself gives sample weights that may differ. On several ranks that costs a small
             collective for each micro-batch, and a GPU a wait.
         schedules: The trainer calls `advance_schedulers`, and an update does not advance them.
+        sharded: The trainer saves through `torch.distributed.checkpoint`, so `checkpoint` is a
+            `ShardedTrainerCheckpoint`.
 
     Attributes:
         checkpoint: Keeps the stepper's state in the state dict of `optimizer`.
     """
 
     def __init__(
-        self, stepper: Stepper, optimizer: Optimizer, *, uneven: bool = False, schedules: bool = False
+        self,
+        stepper: Stepper,
+        optimizer: Optimizer,
+        *,
+        uneven: bool = False,
+        schedules: bool = False,
+        sharded: bool = False,
     ) -> None:
         self.stepper, self._core = stepper, core_of(stepper)
         self._core.window.stock_seed, self._core.window.uneven = True, uneven
         self._core.progress.trainer_advances = schedules
         self._leftovers = Leftovers()
-        self.checkpoint = TrainerCheckpoint(self._core, optimizer)
+        self.checkpoint = (ShardedTrainerCheckpoint if sharded else TrainerCheckpoint)(self._core, optimizer)
 
     @property
     def micro_batches(self) -> int:
@@ -174,7 +186,7 @@ class EmbeddedStepper:
 
     def nan_as_zero(self) -> AbstractContextManager[None]:
         """A block whose backward pass counts a NaN in a gradient as 0."""
-        return nan_as_zero(self._core.index.everything)
+        return nan_as_zero(self._core.engine.in_graph(self._core.index.everything))
 
     def flush(self) -> Report | None:
         """The stepper's, after which `.grad` holds the true, clipped gradient for the trainer to clear."""

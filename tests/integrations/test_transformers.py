@@ -311,7 +311,6 @@ def test_going_round_the_stepper_is_an_error(tmp_path):
     ("field", "value", "name"),
     [
         ("deepspeed", "zero3.json", "DeepSpeed"),
-        ("fsdp", True, "FSDP"),
         ("parallelism_config", {"tp_size": 2}, "parallelism_config"),
         ("optim", "adalomo", "optim='adalomo'"),
         ("optim", "galore_adamw_layerwise", "optim='galore_adamw_layerwise'"),

@@ -129,7 +129,10 @@ def data(count, sizes=(4,), seed=1):
 def trainer(plugin, **options):
     """`plugin` is ours, the name of a precision for ours, or "stock"."""
     plugins = [] if plugin == "stock" else [plugin if hasattr(plugin, "weigh") else SurestepPrecision(plugin)]
-    if dist.is_initialized() and dist.get_world_size() > 1:
+    if "strategy" in options and dist.is_initialized():
+        options = {"devices": dist.get_world_size()} | options
+        plugins.append(StartedRanks())
+    elif dist.is_initialized() and dist.get_world_size() > 1:
         strategy = DDPStrategy(cluster_environment=StartedRanks(), **options.pop("ddp", {}))
         options = {"devices": dist.get_world_size(), "strategy": strategy} | options
     quiet = dict.fromkeys(

@@ -11,11 +11,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate.state import AcceleratorState, GradientState
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from surestep.integrations.transformers import Trainer
+from tests.support.ranks import whole
 
 POISON = 31  # the token whose embedding comes out as NaN
 
@@ -37,6 +39,23 @@ def launched():
         GradientState._reset_state()
         random.setstate(seeds[0])
         np.random.set_state(seeds[1])
+
+
+@contextlib.contextmanager
+def launched_for_fsdp():
+    """Accelerate takes up its FSDP plugin only on accelerators. This has it do the same on CPUs."""
+    stock = AcceleratorState.__init__
+
+    def init(state, *args, fsdp_plugin=None, **kwargs):
+        stock(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            state.fsdp_plugin = fsdp_plugin
+            state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            if state.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state.mixed_precision)
+
+    with launched(), mock.patch.object(AcceleratorState, "__init__", init):
+        yield
 
 
 class Point(nn.Module):
@@ -140,7 +159,7 @@ def logged(trainer, key):
 def weights(trainer):
     """From the masters, if there are any."""
     state = trainer.stepper.fp32_weights() if isinstance(trainer, Trainer) else trainer.model.state_dict()
-    return torch.cat([value.float().flatten() for value in state.values()])
+    return torch.cat([whole(value).float().flatten() for value in state.values()])
 
 
 def assert_same_run(ours, stock):

@@ -34,6 +34,7 @@ from surestep.optim.base import MASTER
 from surestep.optim.foreign import has_torch_layout
 from surestep.optim.interception import intercept, own_method
 from surestep.optim.stand_ins import MASTERS, with_masters_apart
+from surestep.parallel.shards import cut_like
 from surestep.training.core import Core
 
 KEY = "surestep"
@@ -67,16 +68,19 @@ class TrainerCheckpoint:
         self._tallies: list[dict[str, Any]] = []  # of each rank, when the window was shared
         self._shared_at: tuple[object, int] = None, 0
         self._optimizer = optimizer
+        self._join()
+
+    def _join(self) -> None:
         # Not by torch's hooks: the stepper calls these methods again, and those cannot be re-entered.
-        self._own_save = intercept(optimizer, "state_dict", self._save)
-        self._own_load = intercept(optimizer, "load_state_dict", self._load)
+        self._own_save = intercept(self._optimizer, "state_dict", self._save)
+        self._own_load = intercept(self._optimizer, "load_state_dict", self._load)
         self._take()
 
     @staticmethod
     def is_in(state_dict: Any) -> bool:
         """Whether an optimizer's state dict has a stepper's state in it."""
         if has_torch_layout(state_dict):
-            return KEY in state_dict["param_groups"][0]
+            return KEY in state_dict or KEY in state_dict["param_groups"][0]
         if isinstance(state_dict, Mapping):
             return KEY in state_dict or TrainerCheckpoint.is_in(list(state_dict.values()))
         return isinstance(state_dict, list | tuple) and any(map(TrainerCheckpoint.is_in, state_dict))
@@ -122,6 +126,10 @@ class TrainerCheckpoint:
         return loss is self._core.window.loss and micro_batches == self._core.window.micro_batches
 
     def _save(self) -> Any:
+        return self._saved_with(self._for_all_ranks())
+
+    def _state(self) -> dict[str, Any]:
+        """This rank's, without what the optimizer's own state dict is sure to bring back."""
         if self._core.hooks.running:
             state = gather_but_window(self._core)
             log.warning("the checkpoint's open window is left out, since it is saved from inside an update")
@@ -129,16 +137,18 @@ class TrainerCheckpoint:
             state = gather(self._core)
         if not self._load_may_round():
             state["optimizers"] = None
+        return state
+
+    def _for_all_ranks(self) -> dict[str, Any]:
+        """What one rank saves for all of them to load."""
+        state = self._state()
         shared = state["window"] is not None and self._is_shared()
         if state["window"] and self._ranks.size > 1 and not shared:
             _drop_window(state, "only one rank was asked to save it")
-        carried = {
-            "format": _FORMAT,
-            "stepper": state,
-            "ranks": deepcopy(self._tallies) if shared else [],
-            "extra": deepcopy(self.extra),
-        }
-        return self._saved_with(carried)
+        return self._carried(state) | {"ranks": deepcopy(self._tallies) if shared else []}
+
+    def _carried(self, state: dict[str, Any] | None) -> dict[str, Any]:
+        return {"format": _FORMAT, "stepper": state, "ranks": [], "extra": deepcopy(self.extra)}
 
     def _load_may_round(self) -> bool:
         """Whether a foreign optimizer may load past its masters: it is saved bare, or gets them later."""
@@ -176,8 +186,10 @@ class TrainerCheckpoint:
         self._take()
 
     def _take(self) -> None:
-        if (saved := self._optimizer.param_groups[0].pop(KEY, None)) is None:
-            return
+        if (saved := self._optimizer.param_groups[0].pop(KEY, None)) is not None:
+            self._restore(saved)
+
+    def _restore(self, saved: Any) -> None:
         _check(saved)
         self._core.discard()
         state, here = {**saved["stepper"]}, gather(self._core, even_if_torn=True)
@@ -187,6 +199,7 @@ class TrainerCheckpoint:
         elif saved["ranks"]:
             own = saved["ranks"][self._ranks.rank]
             state |= {"window": state["window"] | own["window"], "agreement": own["agreement"]}
+        state["window"] = state["window"] and _cut_for(self._core, state["window"])
         state["masters"] = here["masters"] | state["masters"]
         records = state["optimizers"] or here["optimizers"]
         match_kinds("optimizers", [adapter.kind for adapter in self._core.adapters], records)
@@ -196,7 +209,7 @@ class TrainerCheckpoint:
         ]
         restore(self._core, state)
         self.extra, self.loaded = saved["extra"], True
-        if state["window"]:
+        if state["window"] and saved["ranks"]:
             self._mark_shared(saved["ranks"])
 
 
@@ -223,6 +236,15 @@ def _check(saved: Any) -> None:
     if not (isinstance(saved, dict) and saved.keys() >= {"format", "stepper", "ranks", "extra"}):
         raise CheckpointError(f"damaged at {KEY!r} in the optimizer's state; use an earlier checkpoint")
     header.check_format(saved["stepper"], header.STATE)
+
+
+def _cut_for(core: Core, window: dict[str, Any]) -> dict[str, Any]:
+    """A saved window, with this rank's shard of each gradient that was saved whole."""
+    params = dict(zip(core.index.names, core.index.optimized, strict=True))
+    return window | {
+        part: {name: cut_like(params.get(name), value) for name, value in window[part].items()}
+        for part in ("gradients", "sums")
+    }
 
 
 def _drop_window(state: dict[str, Any], reason: str) -> None:

@@ -420,6 +420,13 @@ def shard_groups(module: Any) -> list[ShardGroup]:
     return list(map(ShardGroup, _parameter_groups(module._get_fsdp_state())))
 
 
+def gathered_dtypes(model: nn.Module) -> set[torch.dtype]:
+    """The dtypes into which FSDP2's policies turn the model's parameters for a pass."""
+    sharded: list[Any] = [module for module in model.modules() if hasattr(module, "_get_fsdp_state")]
+    states = [module._get_fsdp_state() for module in sharded]
+    return {group.mp_policy.param_dtype for state in states for group in _parameter_groups(state)} - {None}
+
+
 def _parameter_groups(state: Any) -> list[Any]:
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group is not None]

@@ -16,6 +16,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from copy import copy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,15 +32,17 @@ from surestep.host_api import (
     NAMESAKES,
     EmbeddedStepper,
     LossScale,
+    ShardedTrainerCheckpoint,
     adapter_for,
     check_options,
     count,
     rule_of,
 )
+from surestep.integrations._accelerate_fsdp import load_beside, save_beside, widen_for_sharding
 
 __all__ = ["Trainer"]
 
-_ENGINES = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
+_ENGINES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
 _NO_LABEL = -100
 _INSTEAD = "call self.accelerator.backward(loss) in place of loss.backward()"
 
@@ -56,12 +59,12 @@ class _GuardedOptimizer(AcceleratedOptimizer):
         super().__init__(adapter_for(optimizer).with_masters({}).optimizer, device_placement)
         self.grad_norm = torch.tensor(math.nan, dtype=torch.float64, device="cpu")
 
-    def attach(self, model: nn.Module, **options: Any) -> EmbeddedStepper:
+    def attach(self, model: nn.Module, sharded: bool, **options: Any) -> EmbeddedStepper:
         if self.embedded is None or model is not self.model:
             earlier = self.embedded and self.optimizer.state_dict()
             # A sum, since the loop has already divided each loss by what its window holds.
             stepper = Stepper(model, self.optimizer, reduction="sum", **options)
-            self.embedded, self.model = EmbeddedStepper(stepper, self.optimizer), model
+            self.embedded, self.model = EmbeddedStepper(stepper, self.optimizer, sharded=sharded), model
             if earlier:
                 self.optimizer.load_state_dict(earlier)
         self.embedded.checkpoint.extra.setdefault("skipped", 0)
@@ -96,7 +99,8 @@ def _flush_with(
         params = adapter_for(stepper.optimizers[0]).parameters()
         limit, stepper.clip_norm = stepper.clip_norm, None
         with embedded.gradients_in_grad(), torch.enable_grad():
-            norm = nn.utils.clip_grad_norm_(params, limit or math.inf).item()
+            total: Any = nn.utils.clip_grad_norm_(params, limit or math.inf)
+            norm = (total.full_tensor() if hasattr(total, "full_tensor") else total).item()
             announce()
 
     with stepper.register_gradient_hook(hook):
@@ -150,9 +154,12 @@ class Trainer(transformers.Trainer):
         super().create_accelerator_and_postprocess()
         if engine := _ENGINES.get(self.accelerator.distributed_type.name):  # chosen by the launcher
             raise _refusal(engine, "it makes the update itself")
+        _refuse_sharding(self.accelerator)
         # On this one accelerator, so that a subclass's own `training_step` comes here too.
         self.accelerator.backward = self._backward
         self.accelerator.prepare_optimizer = self._prepare_optimizer
+        if self.accelerator.is_fsdp2:  # the stepper sums shards, where FSDP2 would sum whole gradients
+            self.accelerator.no_sync = lambda model: nullcontext()
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
@@ -204,19 +211,46 @@ class Trainer(transformers.Trainer):
             optimizer = _GuardedOptimizer(bare, place)
         return Accelerator.prepare_optimizer(self.accelerator, optimizer)
 
+    def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """Called before the model is sharded, be that for training or for an evaluation."""
+        if self.accelerator.is_fsdp2:
+            widen_for_sharding(model, self.accelerator.state.fsdp_plugin)
+        return super()._wrap_model(model, *args, **kwargs)
+
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         """When this returns, the model is wrapped and any checkpoint is loaded."""
+        self._resumed: str | None = None
         model, loader = super()._prepare_for_training(*args, **kwargs)
         loss_scale = self._loss_scale
         if loss_scale == "auto" and self.accelerator.scaler is not None:
             loss_scale = rule_of(self.accelerator.scaler)  # which stays idle
         self._embedded = self._guarded().attach(
-            model, loss_scale=loss_scale, max_skips=self._max_skips, ema=self._ema, spikes=self._spikes
+            model,
+            self.accelerator.is_fsdp2,
+            loss_scale=loss_scale,
+            max_skips=self._max_skips,
+            ema=self._ema,
+            spikes=self._spikes,
         )
+        if self._resumed and isinstance(checkpoint := self._embedded.checkpoint, ShardedTrainerCheckpoint):
+            load_beside(checkpoint, Path(self._resumed))
         self.stepper = self._embedded.stepper
         self.stepper.accumulate = self.args.gradient_accumulation_steps
         self._embedded.set_usual_accumulate(self.stepper.accumulate)
         return model, loader
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if self.accelerator.is_fsdp2:
+            ShardedTrainerCheckpoint.save_like_stock(self._guarded().optimizer)
+        super()._load_optimizer_and_scheduler(checkpoint)
+        self._resumed = checkpoint
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        embedded = getattr(self.optimizer, "embedded", None)
+        if embedded and isinstance(checkpoint := embedded.checkpoint, ShardedTrainerCheckpoint):
+            plugin = self.accelerator.state.fsdp_plugin  # ours first, since a torn state is refused
+            save_beside(checkpoint, Path(output_dir), plugin, self.args.should_save)
+        super()._save_optimizer_and_scheduler(output_dir)
 
     def _backward(self, loss: Tensor, **options: Any) -> None:
         """The stepper wants a micro-batch's mean, and its share of the window over all the ranks."""
@@ -271,14 +305,28 @@ def _refuse_arguments(args: transformers.TrainingArguments) -> None:
     optim = getattr(args.optim, "value", args.optim)
     if args.deepspeed or args.deepspeed_plugin is not None:
         raise _refusal("DeepSpeed", "it makes the update itself")
-    if args.fsdp:
-        raise _refusal("FSDP", "Accelerate shards and saves the optimizer itself")
-    if args.parallelism_config is not None:
-        raise _refusal("parallelism_config", "its ranks do not each have the whole model and their own data")
+    if args.fsdp and isinstance(args.fsdp_config, Mapping) and args.fsdp_config.get("xla"):
+        raise _refusal("XLA", "it makes the update itself")
+    _refuse_parallelism(args.parallelism_config)
     if is_sagemaker_mp_enabled():
         raise _refusal("SageMaker model parallelism", "it makes the update itself")
     if optim.endswith(("lomo", "layerwise")):
         raise _refusal(f"optim={optim!r}", "it updates during the backward pass, before any check")
+
+
+def _refuse_sharding(accelerator: Accelerator) -> None:
+    """What the launcher may have chosen, as well as the arguments."""
+    _refuse_parallelism(accelerator.parallelism_config)
+    if accelerator.distributed_type.name == "FSDP" and not accelerator.is_fsdp2:
+        raise ValueError(
+            "FSDP1: it flattens the parameters, so surestep's Trainer cannot guard it; set the version in "
+            "fsdp_config, or the launcher's fsdp_version, to 2"
+        )
+
+
+def _refuse_parallelism(config: Any) -> None:
+    if config is not None and getattr(config, "non_data_parallel_size", None) != 1:
+        raise _refusal("parallelism_config", "its ranks do not each have their own data")
 
 
 def _refusal(what: str, why: str) -> ValueError:

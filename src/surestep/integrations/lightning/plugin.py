@@ -9,7 +9,12 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.precision import DoublePrecision, HalfPrecision, Precision
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    ModelParallelStrategy,
+    SingleDeviceStrategy,
+)
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -21,10 +26,12 @@ from surestep.host_api import (
     HALF,
     EmbeddedStepper,
     LossScale,
+    ShardedTrainerCheckpoint,
     TrainerCheckpoint,
     adapter_for,
     check_options,
     count,
+    gathered_dtypes,
     log,
     precision_named,
     swap_for_fused,
@@ -33,6 +40,7 @@ from surestep.host_api import (
 from surestep.integrations._grad_scaler import load_scale
 from surestep.integrations.lightning.requeue import Requeue
 from surestep.integrations.lightning.schedulers import StepSchedulers
+from surestep.integrations.lightning.sharding import ShardedSaves, precision_for_shards, warn_if_left_behind
 
 _DOUBLE = "64-true"  # Lightning's own plugin casts for it, and the stepper leaves the module alone
 _OURS: dict[Any, str | None] = {
@@ -57,6 +65,7 @@ class SurestepPrecision(Precision):
     """
 
     _embedded: EmbeddedStepper | None = None  # of the last `fit`
+    _saves: ShardedSaves | None = None  # of that too, if its module is sharded
     _ema: float | EMA | None = None  # which the pickles of 0.1.0 lack
     _spikes: bool | SpikeGuard | None = None
 
@@ -117,7 +126,10 @@ class SurestepPrecision(Precision):
             model = self._build(optimizers[0])
             optimizers = self.stepper.optimizers
         self._starting = True
-        narrow = any(param.dtype == self._dtypes.trainable for param in model.parameters())
+        narrow = self._dtypes.trainable in {
+            *(param.dtype for param in model.parameters()),
+            *gathered_dtypes(model),
+        }
         if narrow and self._dtypes.trainable in HALF and not self._dtypes.autocast:
             self._inputs = HalfPrecision(self.precision)
         else:
@@ -182,8 +194,14 @@ class SurestepPrecision(Precision):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """A stock plugin's checkpoint has no masters, and keeps its loss scale apart from the optimizer."""
-        if self._trainer.state.fn != TrainerFn.FITTING or not checkpoint.get("optimizer_states"):
+        if self._trainer.state.fn != TrainerFn.FITTING:
             return
+        if self._saves is not None:
+            self._saves.load(checkpoint)
+            return
+        if not checkpoint.get("optimizer_states"):
+            return
+        warn_if_left_behind(checkpoint)
         saved = checkpoint["optimizer_states"][0]
         if not TrainerCheckpoint.is_in(saved):  # so the masters are those of the weights just loaded
             checkpoint["optimizer_states"] = [self._built().checkpoint.with_masters(saved)]
@@ -218,8 +236,10 @@ class SurestepPrecision(Precision):
         if (ours := swap_for_fused(optimizer)) is not optimizer:
             # Or LearningRateMonitor would count the scheduler's optimizer as another.
             vars(ours)["optimizer"] = optimizer
+        sharded = isinstance(trainer.strategy, ModelParallelStrategy)
+        precision = precision_for_shards(module, self._name, self._keep_fp32) if sharded else self._name
         with unwrapped_for_cast(module, self._rewrap):
-            optimizer = cast(module, ours, self._name, self._keep_fp32)
+            optimizer = cast(module, ours, precision, self._keep_fp32)
         model: nn.Module = trainer.strategy.model
 
         self._clips_itself = is_overridden("configure_gradient_clipping", module)
@@ -229,7 +249,7 @@ class SurestepPrecision(Precision):
         stepper = Stepper(
             model,
             optimizer,
-            precision=self._name,
+            precision=precision,
             keep_fp32=self._keep_fp32,
             clip_norm=None if by_value else limit,
             clip_value=limit if by_value else None,
@@ -242,7 +262,10 @@ class SurestepPrecision(Precision):
         watchers = [module, *trainer.callbacks]
         if self._clips_itself or any(is_overridden("on_before_optimizer_step", each) for each in watchers):
             stepper.register_gradient_hook(self._run_hooks)  # only then: it costs a pass, and a GPU a wait
-        self._embedded, self._module = EmbeddedStepper(stepper, optimizer, schedules=True), module
+        self._embedded = EmbeddedStepper(stepper, optimizer, schedules=True, sharded=sharded)
+        self._module = module
+        if isinstance(state := self._embedded.checkpoint, ShardedTrainerCheckpoint):
+            self._saves = ShardedSaves(trainer, state, self._keep_window)
         schedulers.intercept(self._embedded.advance_schedulers)
         # Where an optimizer has this, the Trainer calls it on every rank before it saves from rank 0.
         vars(optimizer)["consolidate_state_dict"] = self._before_save
@@ -261,13 +284,18 @@ class SurestepPrecision(Precision):
         stepper, module = self.stepper, self._trainer.lightning_module
         stepper.discard()
         del vars(stepper.optimizers[0])["consolidate_state_dict"]
-        if self._dtypes.trainable in HALF and module is self._module:
+        if self._saves is not None:
+            self._saves.release()
+        elif self._dtypes.trainable in HALF and module is self._module:
             cast(module, stepper.optimizers, "fp32")
-        self._embedded = None
+        self._embedded = self._saves = None
 
-    def _before_save(self) -> None:
+    def _keep_window(self) -> None:
         if self._starting:
             self._built().undo_zero_grad()
+
+    def _before_save(self) -> None:
+        self._keep_window()
         if not self._requeue.saving:
             self._built().checkpoint.share()
 
@@ -283,11 +311,11 @@ class SurestepPrecision(Precision):
 def _refuse_strategy(trainer: Trainer) -> None:
     strategy = trainer.strategy
     if isinstance(strategy, DeepSpeedStrategy) or not isinstance(
-        strategy, SingleDeviceStrategy | DDPStrategy
+        strategy, SingleDeviceStrategy | DDPStrategy | ModelParallelStrategy
     ):
         raise ValueError(
             f"SurestepPrecision cannot run under {type(strategy).__name__}, which keeps gradients and "
-            'checkpoints in a way of its own; use one device, or strategy="ddp"'
+            'checkpoints in a way of its own; use one device, strategy="ddp", or ModelParallelStrategy'
         )
 
 

@@ -62,6 +62,7 @@ class Adapter:
     partitions: int | None = None  # the number of ranks that its state is divided among, if it is
     second_order = False  # whether its `step` differentiates the gradients
     per_sample = False  # whether its `step` ignores `.grad`, and uses what backward left beside it
+    storage_options: Collection[str] = ()  # of its groups: those that a load leaves as they are
     wrapper: Wrapper | None = None  # the trainer's, if it is in one
     replicas = ALONE  # the ranks whose plain parameters get the same gradients. A stepper's engine sets it
 

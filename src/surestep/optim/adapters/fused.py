@@ -30,6 +30,7 @@ def request_for(
 
 class FusedAdapter(MasterAdapter):
     checks_repeats = True
+    storage_options = OPTIONS
     optimizer: Fused
 
     def mark_stepped(self) -> None:
