@@ -12,7 +12,7 @@ import surestep
 from tests.support.pages import DOCS, examples
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md")), *sorted(DOCS.glob("reference/*.md"))]
 HOSTS = sorted((DOCS / "hosts").glob("*.md"))
 
 
