@@ -157,6 +157,7 @@ def show(rows):
             print(f"\n--- {name}, in {check}", *why.splitlines()[-25:], sep="\n")
         errors = [line[1:] for line in why.splitlines() if line.startswith("E ")]
         note = next(iter(errors or why.strip().splitlines()[-1:]), "").strip()[:70]
+        note = note or (f"{counts['skipped']} skipped" if counts["skipped"] else "")
         share, seconds = f"{counts['passed']}/{len(cases)}", sum(case[-1] for case in cases)
         lines.append(f"{name:58}{result:9}{share:>7}{seconds:5.0f}  {note}".rstrip())
     print("", *lines, sep="\n")

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import surestep
+from surestep.integrations.apex import optimizers as apex
 from tests.support.card import compare, trained
 from tests.support.custom import Layered
 
@@ -36,3 +37,9 @@ def test_muon(products):
 def test_a_foreign_optimizer(precision):
     optimizer = over(torch.optim.AdamW, eps=1e-3)
     compare(partial(trained, optimizer=optimizer, precision=precision), rough=precision != "fp32")
+
+
+@pytest.mark.parametrize("name", sorted(set(apex.__all__) - {"FP16_Optimizer"}))
+def test_apexs_optimizers(name):
+    options = {"momentum": 0.9} if name.endswith("SGD") else {"e" if "Bert" in name else "eps": 1e-3}
+    compare(partial(trained, optimizer=over(getattr(apex, name), **options)))

@@ -82,3 +82,26 @@ def test_two_gloo_ranks_resume(tmp_path):
 @on(2)
 def test_two_gloo_ranks_under_fsdp2():
     compare(partial(trained, wrap=fsdp2, seed=dist.get_rank()))
+
+
+@on(2)
+def test_two_gloo_ranks_with_replicas():
+    compare(partial(trained, replicas=dist.group.WORLD, seed=dist.get_rank()))
+
+
+@on(2)
+def test_two_gloo_ranks_under_replicate():
+    from torch.distributed._composable.replicate import replicate
+
+    compare(partial(trained, wrap=replicate, seed=dist.get_rank()))
+
+
+@on(2)
+def test_two_gloo_ranks_in_tensor_parallel():
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    def wrap(model):
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        return parallelize_module(model, mesh_of(model), plan, src_data_rank=None)
+
+    compare(partial(trained, wrap=wrap, ema=0.5))
