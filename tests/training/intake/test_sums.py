@@ -225,3 +225,27 @@ def test_under_ddp_bf16_sums_stay_narrow_and_resume_exactly():
     stepper.flush(), resumed.flush()
     assert_identical(resumed.fp32_weights(), stepper.fp32_weights())
     assert stepper.fp32_weights()["w"].mean().item() == pytest.approx(-1.381 / 2 * 6.5, rel=0.005)
+
+
+@both
+@pytest.mark.parametrize("engine", ["replicas", "tensor parallelism"])
+@ranks.on(2)
+def test_so_it_is_on_other_engines(sums, engine):
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    def run(sums):
+        torch.manual_seed(0)
+        model, shares = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)), ranks.uneven_batches(3)
+        group, start = torch.distributed.group.WORLD, flat(model.parameters())
+        if engine != "replicas":
+            parallelize_module(model, ranks.mesh(2), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+            group, shares = None, [shares[0]] * 2
+        stepper = descend(model, precision="bf16-true", accumulate=3, replicas=group, sums=sums)
+        for batch in ranks.mine(*shares):
+            stepper.step(mse(model, batch, "bf16-true"), len(batch[0]))
+            assert not sums or all(param.grad is None for param in model.parameters())
+        return ranks.weights(stepper) - start
+
+    found, expected = run(sums), run(None)
+    ranks.assert_agreed(found)
+    assert (found - expected).norm() <= (2**-6 if sums == "bf16" else 0) * expected.norm()
