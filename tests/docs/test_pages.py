@@ -13,7 +13,7 @@ from tests.support.pages import DOCS, examples
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md")), *sorted(DOCS.glob("reference/*.md"))]
-HOSTS = sorted((DOCS / "hosts").glob("*.md"))
+TRAINERS = sorted((DOCS / "trainers").glob("*.md"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -26,16 +26,16 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", HOSTS, ids=lambda page: page.name)
-def test_the_hosts_examples_run(page, tmp_path):
-    """Each in a process of its own, since an integration registers itself with its host."""
+@pytest.mark.parametrize("page", TRAINERS, ids=lambda page: page.name)
+def test_the_trainers_examples_run(page, tmp_path):
+    """Each in a process of its own, since an integration registers itself with its trainer."""
     script = tmp_path / "example.py"
     script.write_text(examples(page), encoding="utf-8")
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES + HOSTS, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + TRAINERS, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page

@@ -50,7 +50,7 @@ def test_transformers(tmp_path):
 
 
 def test_mmengine_with_the_hook_of_the_manual(tmp_path):
-    page, seen = examples(ROOT / "docs/hosts/mmengine.md"), []
+    page, seen = examples(ROOT / "docs/trainers/mmengine.md"), []
     exec(page[page.index("from contextlib import") :], manual := {"__name__": "manual"})
 
     class Validated(mmengine.Slope):
