@@ -1,4 +1,4 @@
-"""A recording on disk: JSON Lines that are only ever appended. docs/recording.md defines the format."""
+"""A recording on disk: JSON Lines that are only ever appended. See docs/reference/run-log-format.md."""
 
 from __future__ import annotations
 
