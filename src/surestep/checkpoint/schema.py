@@ -1,4 +1,4 @@
-"""Format 1, which every later version must read. docs/checkpoints.md says what each key means.
+"""Format 1, which every later version must read. docs/reference/checkpoint-format.md explains each key.
 
 A `dict[str, ...]` is keyed by the name of a parameter or buffer, unless it is someone else's record.
 Unknown keys are ignored.
