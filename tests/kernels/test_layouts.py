@@ -169,7 +169,7 @@ def test_noise_differs_between_parameters_and_ignores_the_generator_and_the_thre
     assert not torch.equal(*first)
 
 
-# The stored bits, against docs/layouts.md in Python's own integers
+# The stored bits, against docs/reference/layout-bits.md in Python's own integers
 
 
 def mix(x):

@@ -1,7 +1,7 @@
 """Formats in torch operations: the definition of every bit that is stored. Checkpoints depend on it.
 
-docs/layouts.md says the same in words. Bits are held in int32, whose arithmetic wraps around. `noise` is 32
-random bits for each element, of which a format adds the top ones to those that it drops.
+docs/reference/layout-bits.md says the same in words. Bits are held in int32, whose arithmetic wraps around.
+`noise` is 32 random bits for each element, of which a format adds the top ones to those that it drops.
 """
 
 from __future__ import annotations
