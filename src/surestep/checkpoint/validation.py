@@ -29,11 +29,12 @@ def between(low: float, high: float = math.inf) -> Must:
 
 
 _fields = cache(partial(get_type_hints, include_extras=True))
+_origin: Callable[[Any], Any] = get_origin  # its own annotations leave out the special forms
 
 
 def faults(value: Any, kind: Any, path: tuple[object, ...] = ()) -> Iterator[Fault]:
     """Nothing is converted, but an integer is a float too. Unknown keys of a `TypedDict` are ignored."""
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin, arguments = _origin(kind), get_args(kind)
     if kind is Any:
         return
     if origin is NotRequired:
@@ -50,7 +51,7 @@ def faults(value: Any, kind: Any, path: tuple[object, ...] = ()) -> Iterator[Fau
         for key, field in _fields(kind).items():
             if key in value:
                 yield from faults(value[key], field, (*path, key))
-            elif get_origin(field) is not NotRequired:
+            elif _origin(field) is not NotRequired:
                 yield (*path, key), "missing"
     elif origin is dict:
         for key, member in value.items():

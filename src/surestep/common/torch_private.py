@@ -50,7 +50,7 @@ def compiles_cuda_graphs() -> bool:
 
 def cards_in_use() -> list[int]:
     """Those on which this process has a context. Making one takes hundreds of megabytes."""
-    return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+    return [at for at in range(torch.cuda.device_count()) if cast(Any, torch._C)._cuda_hasPrimaryContext(at)]
 
 
 def set_version(tensor: Tensor, number: int) -> None:

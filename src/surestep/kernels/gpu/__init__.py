@@ -162,7 +162,7 @@ class GPU:
         if clip.norm_type not in _NORMS:
             return fall_back(f"norms with norm_type={clip.norm_type:g}").measure(table, factor, clip)
         shape, device = table.shape, table.shape.device
-        pointers = _upload(table.pointers().take(GRADIENT, axis=1), device)
+        pointers = _upload(table.pointers()[:, GRADIENT].copy(), device)
         sums = torch.empty(len(shape.chunks), 2, dtype=torch.float64, device=device)
         clamped = clip.value < math.inf and clip.norm < math.inf
         limit = (_number(factor, device), float(clip.value)) if clamped else (None, None)
