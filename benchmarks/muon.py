@@ -5,7 +5,8 @@ It needs scikit-learn, for its handwritten digits.
 
 Each optimizer tries three rates on one seed, and runs three seeds at the best. Every run has a whole schedule
 that falls to zero, so Muon also runs shorter ones. Where it meets AdamW's final loss is read off the line
-between the two nearest. Seconds are the process's CPU time in training, without evaluation and compiling.
+between the two nearest. Stock torch's loop, with its fused AdamW, runs at AdamW's best rate. Seconds are the
+process's CPU time in training, without evaluation and compiling.
 """
 
 import argparse
@@ -19,27 +20,44 @@ import torch
 from quality import Digits, Text
 
 import surestep
-from surestep.cli.demo.training import BETAS, WEIGHT_DECAY, make_stepper
+from surestep.cli.demo.training import BETAS, CLIP_NORM, WEIGHT_DECAY, make_scheduler, make_stepper
 
 SEEDS, RATES = range(3), (3e-3, 1e-2, 3e-2)
 TASKS = {"transformer": (Text, 400), "conv net": (Digits, 600)}  # with the updates of a whole run
-SHORTER = 0.5, 0.75
+SHORTER, STOCK = (0.5, 0.75), "stock torch"
 OPTIMIZERS = {
     "AdamW": lambda model, lr: surestep.AdamW(surestep.groups.no_decay(model, WEIGHT_DECAY), lr, BETAS),
     "Muon": lambda model, lr: surestep.Muon(surestep.groups.muon(model, WEIGHT_DECAY), lr, ns_dtype="fp32"),
 }
 
 
+def stock_step(model, lr, updates):
+    optimizer = torch.optim.AdamW(surestep.groups.no_decay(model, WEIGHT_DECAY), lr, BETAS, fused=True)
+    scheduler, params = make_scheduler(optimizer, updates), list(model.parameters())
+
+    def step(loss):
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(params, CLIP_NORM)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+
+    return step
+
+
 def run(name, optimizer, lr, updates, seed):
     """In fp32, with the demo's clip and schedule. The first update, which compiles, counts as a usual one."""
     torch.manual_seed(seed)
     task = TASKS[name][0](seed)
-    made = OPTIMIZERS[optimizer](task.model, lr)
-    stepper = make_stepper(task.model, made, steps=updates, precision=None, accumulate=1)
-    stepper.step(task.loss(task.batch(0)))
+    if optimizer == STOCK:
+        step = stock_step(task.model, lr, updates)
+    else:
+        made = OPTIMIZERS[optimizer](task.model, lr)
+        step = make_stepper(task.model, made, steps=updates, precision=None, accumulate=1).step
+    step(task.loss(task.batch(0)))
     start = time.process_time()
     for n in range(1, updates):
-        stepper.step(task.loss(task.batch(n)))
+        step(task.loss(task.batch(n)))
     seconds = (time.process_time() - start) * updates / (updates - 1)
     with torch.no_grad():
         return {"updates": updates, "seconds": seconds, "loss": task.loss(task.held_out).item()}
@@ -66,7 +84,8 @@ def compare(name, result):
         print(f"| {each} | {' | '.join(f'{loss:.4f}' for loss in losses.values())} |")
 
     lengths = [*(round(share * whole) for share in SHORTER), whole]
-    cases = [("AdamW", whole), *(("Muon", updates) for updates in lengths)]
+    best[STOCK] = best["AdamW"]
+    cases = [(STOCK, whole), ("AdamW", whole), *(("Muon", updates) for updates in lengths)]
     runs = [[result(name, each, best[each], updates, seed) for seed in SEEDS] for each, updates in cases]
     print(f"\n| {name} | lr | updates | seconds | held-out loss, by seed |\n|---|---|---|---|---|")
     for (each, updates), own in zip(cases, runs, strict=True):
@@ -75,11 +94,10 @@ def compare(name, result):
             f"| {each} | {best[each]:g} | {updates} | {mean(one['seconds'] for one in own):.1f} | {losses} |"
         )
     print()
-    for seed, (adamw, *muon) in zip(SEEDS, zip(*runs, strict=True), strict=True):
+    for seed, (stock, adamw, *muon) in zip(SEEDS, zip(*runs, strict=True), strict=True):
         updates, seconds = (reaching(muon, adamw["loss"], key) for key in ("updates", "seconds"))
-        print(
-            f"seed {seed}: Muon needs {updates} updates, and {seconds} s for AdamW's {adamw['seconds']:.3g}"
-        )
+        others = f"AdamW takes {adamw['seconds']:.3g} s, and stock torch {stock['seconds']:.3g}"
+        print(f"seed {seed}: Muon needs {updates} updates and {seconds} s. {others}")
 
 
 def main():

@@ -183,7 +183,7 @@ def test_muon_is_timed_against_a_loop_that_makes_the_same_update(monkeypatch):
 def test_the_loops_of_a_whole_iteration_train_alike():
     task, rule = iterations.tasks()["tiny-llama"](), contenders.RULES["sgd"]._replace(options={"lr": 0.5})
     assert len(shapes(task.model)) == 75
-    trained = {name: copy.deepcopy(task) for name in ("surestep", "guarded", "torch")}
+    trained = {name: copy.deepcopy(task) for name in ("surestep", "guarded", "torch", "usual")}
     for name, own in trained.items():
         iterations.LOOPS[name](own, rule).step()
         torch.testing.assert_close(own.model.state_dict(), trained["surestep"].model.state_dict())
@@ -193,5 +193,6 @@ def test_the_loops_of_a_whole_iteration_train_alike():
 def test_whole_iterations_are_timed_beside_torchs():
     result = CliRunner().invoke(app, ["bench", "--iterations", "--model", "mlp", "--rounds", "1", "--json"])
     (timed,) = json.loads(result.stdout)["results"]
-    assert (timed["parameters"], list(timed["ms"])) == (84488, ["surestep", "torch", "guarded", "passes"])
+    assert timed["parameters"] == 84488
+    assert list(timed["ms"]) == ["surestep", "torch", "usual", "guarded", "passes"]
     assert CliRunner().invoke(app, ["bench", "--iterations", "--dtype", "bf16"]).exit_code == 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from surestep.cli.bench.timing import time_interleaved
 
 LEGEND = {
     "torch": "the same iteration with clip_grad_norm_, torch's fused optimizer and zero_grad",
+    "usual": "with torch's default optimizer, which is not fused",
     "guarded": "with guarded_step and zero_grad",
     "passes": "the forward and backward passes alone",
 }
@@ -96,9 +98,9 @@ def _by_hand(task: Task, update: Callable[[], object], zero_grad: Callable[[], o
     return Contender([], iterate)
 
 
-def _with_torch(task: Task, rule: Rule) -> Contender:
+def _with_torch(task: Task, rule: Rule, **options: Any) -> Contender:
     params: list[Tensor] = list(task.model.parameters())
-    optimizer = rule.stock(params, fused=True)
+    optimizer = rule.stock(params, **options)
     return _by_hand(
         task, lambda: (nn.utils.clip_grad_norm_(params, CLIP), optimizer.step()), optimizer.zero_grad
     )
@@ -113,7 +115,13 @@ def _passes(task: Task, _: Rule) -> Contender:
     return _by_hand(task, lambda: None, lambda: None)._replace(prepare=task.model.zero_grad)
 
 
-LOOPS = {"surestep": _with_stepper, "torch": _with_torch, "guarded": _guarded, "passes": _passes}
+LOOPS: dict[str, Callable[[Task, Rule], Contender]] = {
+    "surestep": _with_stepper,
+    "torch": partial(_with_torch, fused=True),
+    "usual": _with_torch,
+    "guarded": _guarded,
+    "passes": _passes,
+}
 
 
 def time_iterations(name: str, rule: Rule, device: torch.device, rounds: int) -> dict[str, Any]:

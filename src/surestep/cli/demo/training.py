@@ -22,6 +22,11 @@ def make_optimizer(model: nn.Module, name: str = "adamw") -> Optimizer:
     return surestep.AdamW(surestep.groups.no_decay(model, WEIGHT_DECAY), lr=LR, betas=BETAS)
 
 
+def make_scheduler(optimizer: Optimizer, steps: int) -> LambdaLR:
+    """The learning rate warms up over the first tenth, holds, and decays to zero over the second half."""
+    return LambdaLR(optimizer, lambda k: min(10 * (k + 1) / steps, 1, 2 * (1 - k / steps)))
+
+
 def make_stepper(
     model: nn.Module,
     optimizer: Optimizer | None = None,
@@ -31,8 +36,7 @@ def make_stepper(
     accumulate: int,
 ) -> surestep.Stepper:
     optimizer = optimizer or make_optimizer(model)
-    # The learning rate warms up over the first tenth, holds, and decays to zero over the second half.
-    scheduler = LambdaLR(optimizer, lambda k: min(10 * (k + 1) / steps, 1, 2 * (1 - k / steps)))
+    scheduler = make_scheduler(optimizer, steps)
     return surestep.Stepper(
         model, optimizer, precision=precision, accumulate=accumulate, clip_norm=CLIP_NORM, scheduler=scheduler
     )
