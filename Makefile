@@ -35,11 +35,12 @@ wheel:
 quick: $(VENV)/.installed-test
 	$(PYTEST) -m "not slow" --ignore tests/integrations
 
+# import-linter needs Python 3.11.
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	test ! -e $(BIN)/lint-imports || $(BIN)/lint-imports --no-cache
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
