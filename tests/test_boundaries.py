@@ -38,7 +38,7 @@ def trespasses(trees):
         for name in filter(is_private, private_members(tree)):
             homes[name].add(package_of(path))
     for path, tree in trees.items():
-        if path.name == "torch_private.py":  # its private names are torch's
+        if "torch_private" in path.parts:  # its private names are torch's
             continue
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and not is_self(node.value):
