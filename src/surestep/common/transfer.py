@@ -46,6 +46,10 @@ class Readback:
             self._values = vector.to("cpu", non_blocking=True)
             self._arrived = torch.cuda.current_stream(vector.device).record_event()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """An event cannot be copied, so a copy waits for it."""
+        return vars(self) | {"_values": self.arrival(), "_arrived": None}
+
     def arrival(self) -> Tensor:
         refuse_capture()
         if self._arrived is not None:

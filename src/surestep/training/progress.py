@@ -34,7 +34,7 @@ class Progress:
         self.max_skips = count("max_skips", max_skips)
         self.updates = 0
         self.skips = 0  # in a row, and not finite: an empty window or a spike is no divergence
-        self._pending: tuple[Report, Callable[[], None]] | None = None
+        self._pending: tuple[Report, Callable[[], None] | None] | None = None  # and the schedule's undo
         self._diverged: Report | None = None
 
     def report(
@@ -70,7 +70,7 @@ class Progress:
 
     def record(self, report: Report, deferred: bool) -> None:
         if deferred:
-            self._pending = report, lambda: None  # it counts even if a scheduler raises
+            self._pending = report, None  # it counts even if a scheduler raises
         else:
             self._count(report)
         self._unscheduled = report
@@ -92,7 +92,7 @@ class Progress:
         if self._pending is not None:
             (report, take_back), self._pending = self._pending, None
             self._count(report)
-            if not report.applied:
+            if take_back and not report.applied:
                 take_back()
 
     def check(self) -> None:

@@ -100,31 +100,43 @@ class Schedule:
             else:
                 scheduler.step()
 
-    def advance_undoably(self, updates: int) -> Callable[[], None]:
-        """Advance before it is known that the update was applied. Returns a function that undoes it."""
+    def advance_undoably(self, updates: int) -> Callable[[], None] | None:
+        """Advance before it is known that the update was applied. Returns what undoes it, if anything."""
         if not self.schedulers:
-            return _nothing
+            return None
         groups = [group for each in self._optimizers for group in each.param_groups]
         undo = self.snapshot()
         before = [
             {k: v.clone() if isinstance(v, Tensor) else v for k, v in group.items()} for group in groups
         ]
         self.advance(updates)
-        after = [{**group} for group in groups]
-
-        def take_back() -> None:
-            undo()
-            for group, old, new in zip(groups, before, after, strict=True):
-                for key, value in old.items():
-                    if group.get(key) is not new.get(key):
-                        continue  # the user has set it since
-                    if isinstance(group[key], Tensor):
-                        group[key].copy_(value)
-                    else:
-                        group[key] = value
-
-        return take_back
+        return _TakeBack(undo, groups, before)
 
 
-def _nothing() -> None:
-    pass
+class _TakeBack:
+    """Undoes the advance that has just been made. It is no closure, so that a stepper's copy has its own."""
+
+    def __init__(
+        self, undo: Callable[[], None], groups: list[dict[str, Any]], before: list[dict[str, Any]]
+    ) -> None:
+        self._undo, self._groups, self._before, self._after = undo, groups, before, list(map(dict, groups))
+
+    def __call__(self) -> None:
+        self._undo()
+        for group, old in zip(self._groups, self._unedited(), strict=True):
+            for key, value in old.items():
+                if isinstance(group[key], Tensor):
+                    group[key].copy_(value)
+                else:
+                    group[key] = value
+
+    def _unedited(self) -> list[dict[str, Any]]:
+        """Each group's old options, but for those that the user has set since."""
+        return [
+            {key: value for key, value in old.items() if group.get(key) is new.get(key)}
+            for group, old, new in zip(self._groups, self._before, self._after, strict=True)
+        ]
+
+    def __reduce__(self) -> Any:
+        """A pickle does not keep the identity of numbers, which tells the user's edits."""
+        return _TakeBack, (self._undo, self._groups, self._unedited())

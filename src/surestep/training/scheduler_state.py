@@ -108,9 +108,9 @@ def snapshot_schedulers(schedulers: Iterable[Any], shared: Iterable[Any] = ()) -
         return deepcopy(value, memo) if own else value
 
     states = [_mapped(state, memo, partial(copy, declared=hasattr(s, "state_dict"))) for s, state in members]
+    return partial(_put_all, [scheduler for scheduler, _ in members], states)  # a closure could not be copied
 
-    def undo() -> None:
-        for (scheduler, _), state in zip(members, states, strict=True):
-            put(scheduler, state)
 
-    return undo
+def _put_all(schedulers: Sequence[Any], states: Sequence[Any]) -> None:
+    for scheduler, state in zip(schedulers, states, strict=True):
+        put(scheduler, state)
