@@ -41,8 +41,8 @@ class GradientHooks:
         Their memory is used again, so a hook that keeps one must copy it.
         """
         unalias_gradients(index.optimized)
-        sums.widen()
         sums.add(p for p in index.optimized if p.dtype in HALF and id(p) not in sums.held)
+        sums.widen()
         found = zip(index.names, gradients_of(index.optimized, sums.held), strict=True)
         true = {name: gradient for name, gradient in found if gradient is not None}
         if true and factor != 1:

@@ -249,3 +249,14 @@ def test_so_it_is_on_other_engines(sums, engine):
     found, expected = run(sums), run(None)
     ranks.assert_agreed(found)
     assert (found - expected).norm() <= (2**-6 if sums == "bf16" else 0) * expected.norm()
+
+
+def test_a_hook_gets_fp32_also_for_a_gradient_that_was_not_in_the_bf16_sums():
+    model, plain = point(precision="bf16-true", accumulate=2, loss_scale=3)
+    plain.backward(model(1))
+    stepper, seen = point(precision="bf16-true", accumulate=2, loss_scale=3, sums="bf16")[1], []
+    stepper.load_state_dict(plain.state_dict())
+    plain.discard()
+    stepper.register_gradient_hook(lambda found: seen.append((found["w"].dtype, found["w"].item())))
+    stepper.flush()
+    assert seen == [(torch.float32, pytest.approx(1))]
