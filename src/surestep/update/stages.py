@@ -23,6 +23,9 @@ from surestep.optim.adapters import Adapter, GradientTables
 from surestep.optim.gradients import Held
 from surestep.parallel import norms
 
+# Every step reads these of each optimizer's gradients, and a comprehension would be a Python call.
+_present, _sharded, _fused, _prepared = map(attrgetter, ("present", "sharded", "fused", "prepared"))
+
 
 def clipping(clip_norm: float | None, norm_type: float | str, clip_value: float | None) -> Clip:
     """The public arguments, checked."""
@@ -82,18 +85,23 @@ class Measurement(NamedTuple):
         return sum(map(len, self.present[:optimizer])) + np.flatnonzero(self.present[optimizer])[members]
 
 
-def measure(gradients: Sequence[GradientTables], factor: float | Tensor, clip: Clip) -> Measurement:
-    """Read the gradients once. Times `factor` they are the true gradients."""
+def measure(
+    gradients: Sequence[GradientTables], factor: float | Tensor, clip: Clip, veto: int | Tensor = Reason.NONE
+) -> Measurement:
+    """Read the gradients once. Times `factor` they are the true gradients.
+
+    A device decides if it holds a gradient; or, where there is none to measure, the veto or the factor.
+    """
     tables, decider = [], REFERENCE
-    if isinstance(factor, Tensor) and not any(each.columns for each in gradients):
-        decider = backend_for(factor.device)  # nothing to measure is no reason to wait
     for number, each in enumerate(gradients):
         for table in each.columns:
             backend = table.shape.backend
             tables.append((number, table.shape.members, backend.measure(table, factor, clip)))
             decider = backend if backend.defers else decider
-    measurement = Measurement([each.present for each in gradients], tables, factor, clip, decider)
-    if any(each.sharded for each in gradients):
+    if not tables and (numbers := [each for each in (veto, factor) if isinstance(each, Tensor)]):
+        decider = backend_for(numbers[0].device)
+    measurement = Measurement(list(map(_present, gradients)), tables, factor, clip, decider)
+    if any(map(_sharded, gradients)):
         params = [param for each in gradients for param in each.adapter.parameters()]
         return _across_shards(measurement, params)
     return measurement
@@ -137,9 +145,7 @@ def judge(
         if adapter.per_sample:
             adapter.check_unedited(factor, clip)
     gradients = [adapter.gather(held) for adapter in adapters]
-    measurement = measure(gradients, factor, clip)
-    if isinstance(veto, Tensor) and not any(each.columns for each in gradients):
-        measurement = measurement._replace(decider=backend_for(veto.device))  # no reason to wait for it
+    measurement = measure(gradients, factor, clip, veto)
     return Verdict(gradients, measurement, decide(measurement, veto, spike))
 
 
@@ -150,7 +156,7 @@ def apply(gradients: Sequence[GradientTables], decision: Tensor, deferred: bool)
     """
     for each in gradients:
         each.adapter.mark_stepped()
-    on_device = deferred and all(each.fused for each in gradients)
+    on_device = deferred and all(map(_fused, gradients))
     skipped = not on_device and bool(Decision.read(decision).reason)
     if not skipped:
         _step(gradients, decision)
@@ -168,9 +174,9 @@ def mark_stepped(gradients: Sequence[GradientTables], skipped: bool | Tensor) ->
 
 
 def _step(gradients: Sequence[GradientTables], decision: Tensor) -> None:
-    if any(each.prepared is None for each in gradients):
+    if not all(map(_prepared, gradients)):
         # Other people's code is going to run. It may move a tensor, and goes first since it may raise.
-        gradients = sorted((each._replace(prepared=None) for each in gradients), key=attrgetter("fused"))
+        gradients = sorted((each._replace(prepared=None) for each in gradients), key=_fused)
     for each in gradients:
         each.adapter.apply(each, decision)
     torch.clear_autocast_cache()
