@@ -45,7 +45,7 @@ class Loop(Generic[Batch]):
     def run(self, batches: Iterable[Batch]) -> Iterator[Report]:
         core, window = self._core, self._window
         for batch, turn in turns(batches, core.engine.ranks, lambda: core.accumulate - window.micro_batches):
-            core.refuse_reentry()  # here, since an error in a pass drops the window
+            core.status.refuse_reentry()  # here, since an error in a pass drops the window
             self._hold(batch, turn)
             self._held.run(batch, turn)
             if core.window_is_full:

@@ -191,7 +191,7 @@ class Stepper:
 
         Weight 0 drops it, even if its loss is NaN. `options` go to `torch.autograd.backward`.
         """
-        if (intake := self._core.intake) and intake.releases and not self._core.stepping:
+        if (intake := self._core.intake).releases and not self._core.stepping:
             raise RuntimeError(
                 f"backward: under release={intake.mode!r} the backward pass is the update; call step or run"
             )

@@ -69,3 +69,24 @@ def test_what_has_been_copied_from_the_file_is_no_longer_resident(tmp_path):
     surestep.load(path, stepper)
     assert kilobytes[0] * 1024 < path.stat().st_size / 2
     assert torch.equal(model.b, saved)
+
+
+def test_running_out_of_memory_at_the_end_tears_every_stepper_until_a_load_succeeds(tmp_path, monkeypatch):
+    steppers = [trained(4)[1], trained(4)[1]]
+    surestep.save(tmp_path / "run.pt", steppers)
+    before, converted = list(map(snapshot, steppers)), storage.converted
+
+    def failing(*arguments, **options):
+        if not any(steppers[1].optimizers[0].state.values()):  # the old state is gone
+            raise MemoryError
+        return converted(*arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(storage, "converted", failing)
+        surestep.load(tmp_path / "run.pt", steppers)
+    for stepper in steppers:
+        with pytest.raises(RuntimeError, match=r"a load was stopped half-way by MemoryError.* torn"):
+            surestep.save(tmp_path / "run.pt", stepper)
+    surestep.load(tmp_path / "run.pt", steppers)
+    assert_identical(list(map(snapshot, steppers)), before)
+    surestep.save(tmp_path / "run.pt", steppers)

@@ -44,7 +44,7 @@ def export(path: Path, core: Core, ema: bool, frozen: bool, dtype: torch.dtype) 
         raise ValueError(f"dtype={dtype!r}: must be one of {', '.join(map(str, _FLOATS))}")
     if sys.byteorder != "little":
         raise RuntimeError("export needs a little-endian machine; give fp32_weights() to safetensors")
-    core.refuse_if_torn()
+    core.status.refuse_if_torn()
     weights, ranks = read_weights(core, ema, frozen), core.engine.ranks
     tensors = _untied(_storable(weights.state))
     _refuse_own_parameters(core, tensors)

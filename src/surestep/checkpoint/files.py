@@ -12,7 +12,14 @@ import torch
 from surestep.checkpoint import archive, folder, header, optimizers, spread, weights
 from surestep.checkpoint.atomic import watching
 from surestep.checkpoint.mapped import paging_out
-from surestep.checkpoint.state import Loading, about, gather, has_same_ranks, whole_or_absent
+from surestep.checkpoint.state import (
+    Loading,
+    about,
+    gather,
+    has_same_ranks,
+    tearing_on_failure,
+    whole_or_absent,
+)
 from surestep.checkpoint.values import plain, revived
 from surestep.common import rng
 from surestep.errors import CheckpointError
@@ -98,7 +105,7 @@ def load(file: Path, cores: Sequence[Core]) -> Any:
                     weights.restore(loading.core.model, model)
     for loading, _ in pairs:  # all first: a window clears `.grad` in the whole of a model that may be shared
         loading.core.window.clear()
-    with pages:
+    with pages, tearing_on_failure(cores):
         for loading, _ in pairs:
             loading.commit(model_loaded=True)
     return extra

@@ -61,7 +61,7 @@ class ShardedTrainerCheckpoint(TrainerCheckpoint):
 
     def before_save(self) -> None:
         """Call this before the trainer reads the optimizer and the schedulers, or replaces a checkpoint."""
-        self._core.refuse_if_torn()
+        self._core.status.refuse_if_torn()
         self._core.progress.settle()  # after a skip on a GPU, the rates have yet to go back
 
     def write(self, folder: Path) -> None:

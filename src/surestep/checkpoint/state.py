@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -27,7 +27,7 @@ _HALF = {dtype_name(dtype): dtype for dtype in HALF}
 def gather(core: Core, even_if_torn: bool = False) -> dict[str, Any]:
     """The state. Its large tensors are the live ones, not copies."""
     if not even_if_torn:
-        core.refuse_if_torn()
+        core.status.refuse_if_torn()
     core.rest()
     core.verify_window()
     state = gather_but_window(core)
@@ -89,7 +89,8 @@ def _restore(core: Core, state: Any) -> None:
             loading = Loading(core, state)
         with whole_or_absent() as undo, core.engine.ranks.together():
             loading.attempt(undo)
-    loading.commit(model_loaded=False)
+    with tearing_on_failure([core]):
+        loading.commit(model_loaded=False)
 
 
 @contextmanager
@@ -111,6 +112,17 @@ def whole_or_absent() -> Iterator[ExitStack]:
             undo.pop_all()
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise CheckpointError(f"refused while loading: {type(error).__name__}: {error}") from error
+
+
+@contextmanager
+def tearing_on_failure(cores: Sequence[Core]) -> Iterator[None]:
+    """For the commits, which can still run out of memory. By then every core's old state is freed."""
+    try:
+        yield
+    except BaseException as error:
+        for core in cores:
+            core.status.tear("a load", error)
+        raise
 
 
 class Loading:
@@ -193,7 +205,6 @@ class Loading:
     def commit(self, model_loaded: bool) -> None:
         """Load the rest, which cannot be refused."""
         core, state = self.core, self.state
-        core.torn = "a load that ran out of memory"  # for as long as that could happen
         for copy in self._copies:
             copy()
         core.progress.load(state)
@@ -213,7 +224,7 @@ class Loading:
         else:
             core.average.load(None, state["updates"], core.adapters)
         core.stats.others.may_overflow = core.window.masking or core.window.passes < core.window.micro_batches
-        core.torn = None
+        core.status.torn = None
         core.pending_masters.start(
             (local(self.params[name]), local(self.masters[name]), _HALF[dtype])
             for name, dtype in self.recast.items()

@@ -99,7 +99,7 @@ class Inquiry(Generic[Batch]):
         with self._pass(micro_batch):
             self._apart = core.engine.keeps_apart(core.index.optimized)
             totals = core.window.close_alone(core.scaler.scale)
-            own = core.examine(totals, micro_batches=1) if self._apart else Reason(int(totals.veto))
+            own = core.reason_to_skip(totals, micro_batches=1) if self._apart else Reason(int(totals.veto))
         reasons: Reasons = {}
         for rank, reason in self._ranks.values((self._me, own)):
             if reasons.get(rank) not in FAULTS:
@@ -111,7 +111,7 @@ class Inquiry(Generic[Batch]):
         core = self._core
         with self._pass(replace(micro_batch, turn=Turn(filler=self._me not in group))):
             totals = core.window.close(core.scaler.scale, mean=True)
-            return dict.fromkeys(group, core.examine(totals, micro_batches=len(group)))
+            return dict.fromkeys(group, core.reason_to_skip(totals, micro_batches=len(group)))
 
     @contextmanager
     def _pass(self, micro_batch: MicroBatch[Batch]) -> Iterator[None]:

@@ -67,6 +67,9 @@ class NoAverage:
     def finish(self, decision: Tensor) -> None:
         """Called once the weights and the buffers are final."""
 
+    def cancel(self) -> None:
+        """Called in the place of `finish`, if the update has failed before any weight moved."""
+
     def values(self) -> dict[Tensor, Tensor]:
         """The live averages that this rank keeps, by parameter or buffer. Any other is its own average."""
         return {}
@@ -120,6 +123,9 @@ class WeightAverage(NoAverage):
         averaging, self._averaging = self._averaging, None
         if averaging is not None:
             averaging.finish(self._stored, decision)
+
+    def cancel(self) -> None:
+        self._averaging = None
 
     def _stored(self, tensor: Tensor) -> Stored | None:
         adapter = self._adapters.get(tensor) if tensor.dtype in HALF else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -19,8 +18,7 @@ from surestep.common.scalars import on_device
 from surestep.common.signals import uninterrupted
 from surestep.common.torch_private import eager
 from surestep.common.transfer import refuse_capture
-from surestep.errors import log
-from surestep.kernels.records import NO_LIMIT, Clip, Decision, Reason, SpikeLimit
+from surestep.kernels.records import NO_LIMIT, Clip, Decision, Reason
 from surestep.loss_scale import LossScale, Scaler
 from surestep.optim.adapters import Adapter
 from surestep.optim.precision import cast_with, precision_named
@@ -39,21 +37,17 @@ from surestep.training.progress import Progress
 from surestep.training.running_stats import RunningStats
 from surestep.training.schedule import Schedule
 from surestep.training.spikes import NoSpikes, SpikeGuard, Spikes
+from surestep.training.status import Status, diagnosed
 from surestep.training.watchers import Update, Watchers
 from surestep.training.window import Totals
-from surestep.update import stages
 
 Result = TypeVar("Result")
-
-# The core whose model a diagnosis is running, if one is.
-_diagnosed: ContextVar[Core | None] = ContextVar("diagnosed", default=None)
 
 
 class Core:
     """`Stepper` is the public face of this. The loop, checkpoints and the diagnosis work on it directly."""
 
     stepping = False  # a backward pass that fills the window is followed at once by the update
-    intake: Intake | None = None  # takes the gradients out of `.grad` during backward
 
     def __init__(
         self,
@@ -70,7 +64,7 @@ class Core:
         max_skips: int,
         ema: EMA | None,
         spikes: SpikeGuard | None,
-        intake: Intake | None,
+        intake: Intake,
         replicas: Any,
     ) -> None:
         self.model, self.accumulate, self.mean, self.clip = model, accumulate, mean, clip
@@ -89,8 +83,7 @@ class Core:
                 adapter.refuse_edits("spikes")
         self.average = WeightAverage(ema, model, adapters, self.progress) if ema else NoAverage()
         self.adapters, self.hooks, self.intake = adapters, GradientHooks(), intake
-        if intake:
-            intake.check(self)
+        intake.check(self)
         # Last, so that a refused argument leaves the model as it was.
         self.adapters = cast_with(model, adapters, precision, keep_fp32)
         self.engine.align(self.index, self.adapters)
@@ -100,13 +93,10 @@ class Core:
         self.metrics = Metrics(self.engine.ranks)
         self.watchers = Watchers()
         self.pending_masters = PendingMasters()
-        self.torn: str | None = None  # the error that stopped the last update half-way, if one did
+        self.status = Status()
         self._indexed = False  # by `forward`, so that the backward pass need not look again
-        self._busy = False
-        self.holds_average = False  # inside `use_ema()`
         self._rebuild_index()
-        if intake:
-            intake.attach(self)
+        intake.attach(self)
         weakref.finalize(self, self.window.warn_if_open)
 
     @property
@@ -126,7 +116,7 @@ class Core:
             return
         dtype = self.precision.autocast
         casts = [torch.autocast(kind, dtype) for kind in self.index.device_types] if dtype else []
-        if not torch.is_grad_enabled() or self.holds_average:
+        if not torch.is_grad_enabled() or self.status.holds_average:
             with together(casts):
                 yield
             return
@@ -143,9 +133,9 @@ class Core:
     @eager
     def _before_forward(self) -> bool:
         """Returns False in a diagnosis, which sets up its own forward pass."""
-        if _diagnosed.get() is self:
+        if diagnosed.get() is self.status:
             return False
-        if self.holds_average:
+        if self.status.holds_average:
             return True
         self.pending_masters.finish()
         if not self.window.micro_batches:
@@ -162,21 +152,18 @@ class Core:
             self.stats.undo()
 
     def log(self, values: dict[str, Any]) -> None:
-        self.metrics.log(
-            values, muted=lambda: self._busy or self.holds_average or _diagnosed.get() is not None
-        )
+        self.metrics.log(values, muted=self.status.mutes_metrics)
 
     @eager
     def backward(self, loss: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
-        self.refuse_reentry()
+        self.status.refuse_reentry()
         check_loss(loss)
         if unknown := options.keys() - {"inputs", "retain_graph", "create_graph"}:
             raise ValueError(f"{min(unknown)}=: not an option of backward; it takes inputs and retain_graph")
         if not (self.window.micro_batches or self._indexed):
             self.reindex()
         self._indexed = False
-        if self.intake:
-            self.intake.admit(self, options)
+        self.intake.admit(self, options)
         self._or_drop_window(self._add, loss, checked_weight(weight, self.index), options)
 
     def _add(self, loss: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
@@ -188,10 +175,7 @@ class Core:
         else:
             self.window.open(self.index, self.accumulate)
         try:
-            if self.intake:
-                self.intake.add(self, loss, weight, options)
-            else:
-                self.window.add(loss, weight, self.scaler.scale, options)
+            self.intake.add(self, loss, weight, options)
         finally:
             self.stats.after_pass()  # activation checkpointing runs the layers again
         if self.index.graphable and not (self.stepping and self.window_is_full):
@@ -249,54 +233,48 @@ class Core:
     def judge(self, replays: int) -> Update:
         """Close the window, measure its gradients, and decide whether to apply them. No weight moves."""
         self.window.verify(self.index)
-        if self.window.passes > 1 or self.hooks:
+        hooked = bool(self.hooks)
+        if self.window.passes > 1 or hooked:
             for adapter in self.adapters:
                 adapter.refuse_edits("accumulation or a gradient hook")
-        if self.intake:
-            self.intake.before_close(self)
-        scale, judge = self.scaler.scale, (self.window.due or stages).judge
+        self.intake.before_close(self)
+        scale, judge, sums = self.scaler.scale, self.window.updater.judge, self.window.sums
         totals = self.window.close(scale, self.mean, self.metrics.outgoing(self.index))
         metrics = self.metrics.means(totals.extra, self.index)
-
-        def decide(factor: float | Tensor, spike: SpikeLimit = NO_LIMIT) -> stages.Verdict:
-            return judge(self.adapters, self.window.sums.held, factor, self.clip, totals.veto, spike)
-
-        verdict = decide(totals.factor, self.spikes.limit(totals, self.accumulate))
-        if self.hooks and not (first := Decision.read(verdict.decision)).reason:
+        limit = self.spikes.limit(totals, self.accumulate)
+        verdict = judge(self.adapters, sums.held, totals.factor, self.clip, totals.veto, limit)
+        if hooked and not (first := Decision.read(verdict.decision)).reason:
             self.spikes.before_hooks(first.norm)
-            self.hooks.run(self.index, self.window.sums, float(totals.factor))
-            verdict = decide(1.0)
+            self.hooks.run(self.index, sums, float(totals.factor))
+            verdict = judge(self.adapters, sums.held, 1.0, self.clip, totals.veto, NO_LIMIT)
         report = self.progress.report(totals, verdict, scale, self.index.names, replays, metrics)
         return Update(report, self.index, *verdict, scale, totals.weight)
 
-    def examine(self, totals: Totals, micro_batches: int) -> Reason:
-        """Why a window of so many, closed for its mean, would be skipped. It runs no hook, and waits."""
+    @eager
+    def reason_to_skip(self, totals: Totals, micro_batches: int) -> Reason:
+        """Judge a window that was closed for its mean, of so many. This runs no hook, and waits."""
         held, limit = self.window.sums.held, self.spikes.limit_for(micro_batches, self.accumulate)
-        judge = (self.window.due or stages).judge
-        verdict = judge(self.adapters, held, totals.factor, self.clip, totals.veto, limit)
+        verdict = self._or_drop_window(
+            self.window.updater.judge, self.adapters, held, totals.factor, self.clip, totals.veto, limit
+        )
         return Reason(int(Decision.read(verdict.decision).reason))
 
     def commit(self, update: Update) -> Update:
-        """Apply the update, or skip it, as was decided. A pass that is `due` may add to its report."""
-        if not (due := self.window.due):
-            self.watchers.tell(update)
+        """Apply the update, or skip it, as was decided. Returns it with its final report."""
+        updater = self.window.updater
+        updater.announce(update, self.watchers)
         gradients, self.index.updated = self.average.join(update, self.stats), True
         try:
-            if due:
-                self.watchers.tell(update := due.apply(update, gradients))
-            else:
-                stages.apply(gradients, update.decision, update.deferred)
+            update = updater.apply(update, gradients, self.watchers)
             self._close(update)
             self.average.finish(update.decision)
         except BaseException as error:
-            if due and not due.moved:
-                raise
-            self.torn = repr(error)
-            log.error("%s", self._torn_message())
-            if due and isinstance(error, Exception):  # nobody expects a backward pass to have moved weights
-                raise RuntimeError(self._torn_message()) from error
+            if updater.moved:
+                updater.explain_tear(self.status.tear(f"update {self.progress.updates + 1}", error), error)
+            else:
+                self.average.cancel()
             raise
-        self.torn = None
+        self.status.torn = None
         return update
 
     def _close(self, update: Update) -> None:
@@ -311,7 +289,7 @@ class Core:
 
     def discard(self) -> None:
         """Forward passes that no backward pass followed are no window: they may be a recalibration."""
-        self.refuse_reentry()
+        self.status.refuse_reentry()
         self.drop_window(undo_buffers=bool(self.window.micro_batches))
 
     def drop_window(self, undo_buffers: bool = True) -> None:
@@ -327,7 +305,7 @@ class Core:
 
     def rest(self) -> None:
         """Bring every part up to date, for code that is about to read or replace them from outside."""
-        self.refuse_reentry()
+        self.status.refuse_reentry()
         self.progress.settle()
         self._catch_up()
 
@@ -368,64 +346,34 @@ class Core:
         self.scaler.move(index.home if index.defers else None)
         self.stats.watch(self.model)
 
-    # Guards
-
-    def refuse_reentry(self) -> None:
-        if _diagnosed.get() is not None:  # of any stepper: no sandbox can take a GAN's other update back
-            raise RuntimeError(
-                "loss_fn: it steps a stepper, but a diagnosis changes nothing; only return the loss"
-            )
-        if self._busy:
-            raise RuntimeError(
-                "the stepper was called from inside one of its own hooks; call it from the loop"
-            )
-        if self.holds_average:
-            raise RuntimeError(
-                "inside use_ema() the model holds the average, so it cannot be trained, saved or loaded; do "
-                "that after the block. To save the average, call surestep.export(path, stepper, ema=True)"
-            )
-
-    def __getstate__(self) -> dict[str, Any]:
-        if self.holds_average:
-            self.refuse_reentry()
-        return vars(self)
-
-    def refuse_if_torn(self) -> None:
-        if self.torn:
-            raise RuntimeError(f"{self._torn_message()}. Load the last checkpoint, or train on to accept it")
-
-    def _torn_message(self) -> str:
-        return (
-            f"update {self.progress.updates + 1} was stopped half-way by {self.torn}, so the state is torn: "
-            "some weights or moments may have moved and others not, and it cannot be saved"
-        )
+    # Around the passes
 
     def _or_drop_window(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """Call `work`, which is a backward pass or an update. If it fails, the window is dropped."""
-        self.refuse_reentry()
+        self.status.refuse_reentry()
         refuse_capture()
         try:
-            self._busy = True
+            self.status.busy = True
             with self.without_autocast():
                 return work(*arguments)
         except BaseException:
-            self._busy = False
+            self.status.busy = False
             self.drop_window()
             self.engine.recover()
             raise
         finally:
-            self._busy = False
+            self.status.busy = False
 
     @contextmanager
     def in_diagnosis(self, scale: float) -> Iterator[None]:
         """A loss function may call `forward` and `grad`, at this loss scale, and they leave no trace."""
         before = self.scaler.scale, self.window.overflow, self.window.seed
         self.scaler.set_scale(scale)
-        token = _diagnosed.set(self)
+        token = diagnosed.set(self.status)
         try:
             yield
         finally:
-            _diagnosed.reset(token)
+            diagnosed.reset(token)
             self.scaler.scale, self.window.overflow, self.window.seed = before
 
     def without_autocast(self) -> Context:

@@ -16,7 +16,7 @@ def read_weights(core: Core, ema: bool, frozen: bool) -> Weights:
     """Unlike `Core.rest`, this waits for no GPU, and works in a hook or on a model that was rebuilt."""
     if ema and not core.average.exists:
         raise ValueError("ema=True: this stepper keeps no average; build it with ema=0.999")
-    if core.holds_average and not ema:
+    if core.status.holds_average and not ema:
         raise RuntimeError(
             "inside use_ema() the trained weights are put aside; pass ema=True, or ask after it"
         )
@@ -40,7 +40,7 @@ def use_average(core: Core) -> Iterator[None]:
         raise RuntimeError("use_ema(): this stepper keeps no average; build it with ema=0.999")
     undo = ExitStack()
     try:
-        if not core.holds_average:
+        if not core.status.holds_average:
             _lend_average(core, undo)
         yield
     finally:
@@ -48,10 +48,10 @@ def use_average(core: Core) -> Iterator[None]:
 
 
 def _lend_average(core: Core, undo: ExitStack) -> None:
-    core.refuse_reentry()
+    core.status.refuse_reentry()
     core.engine.rest()
     core.pending_masters.finish()
-    undo.callback(setattr, core, "holds_average", False)
-    core.holds_average = True
+    undo.callback(setattr, core.status, "holds_average", False)
+    core.status.holds_average = True
     lend(core.model, core.adapters, core.engine.ranks, core.average.values(), undo)
     undo.callback(core.engine.rest)  # FSDP2 would go on with the gathered average

@@ -20,7 +20,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from operator import is_
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,9 +36,7 @@ from surestep.optim.sums import Sums
 from surestep.parallel.shards import is_sharded, local
 from surestep.training import tallies
 from surestep.training.parameter_index import ParameterIndex
-
-if TYPE_CHECKING:
-    from surestep.training.intake.passes import Passes
+from surestep.training.updater import Updater
 
 _REACH = 2.0**32  # how far a divisor may be from that of the sums: far inside fp32's range
 _MAX_SPAN = 256  # or a huge `accumulate`, cut short by `flush`, would seed fp16 with 0
@@ -98,7 +96,6 @@ def _equal(old: Tensor | None, new: Tensor | None) -> bool:
 class Window:
     stock_seed = False  # every backward pass starts from exactly `scale / accumulate`
     uneven = False  # and does so on several ranks too, whose weights may change with every micro-batch
-    due: Passes | None = None  # under `release=`: the backward passes that the update is going to run
 
     def __init__(self) -> None:
         self.sums = Sums()
@@ -124,7 +121,7 @@ class Window:
         for param in self.params:
             param.grad = None
         self.sums.clear()
-        self.due = None
+        self.updater = Updater()  # `release=` replaces it with the backward passes that have yet to run
         self.micro_batches = 0
         self.passes = 0  # backward passes: a micro-batch that is known to weigh 0 gets none
         self.span = 1.0  # `accumulate`, rounded up to a power of two unless `stock_seed`

@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._functorch import config as compiler_config
 from torch.utils.checkpoint import checkpoint
 
 import surestep
@@ -35,14 +36,14 @@ def assert_alike(actual, expected):
 
 @both
 @pytest.mark.parametrize("style", STYLES)
-def test_the_updates_are_the_plain_ones(monkeypatch, release, style):
+def test_the_updates_are_the_plain_ones(release, style):
     if style == "compiled":
         torch.compiler.reset()
-        monkeypatch.setattr("torch._functorch.config.donated_buffer", False)
     model, stepper = build(style, release=release, **clip_for(release))
     counts = watch_gradients(model)
-    found = outcome(model, stepper, data(3))
-    assert_alike(found, outcome(*build(style, **clip_for(release)), data(3)))
+    with compiler_config.patch(donated_buffer=False):
+        found = outcome(model, stepper, data(3))
+        assert_alike(found, outcome(*build(style, **clip_for(release)), data(3)))
     assert set(counts) == {0}
     assert 1 not in stepper.optimizers[0].state_dict()["state"]  # the unused layer's weight
 
@@ -372,3 +373,35 @@ def test_an_open_window_from_a_checkpoint_is_kept_until_it_is_flushed():
 def test_several_ranks_are_refused():
     with pytest.raises(ValueError, match=r"release='exact'.* ranks"):
         descend(ranks.wrap(Point()), release="exact")
+
+
+@both
+def test_a_first_update_that_fails_with_nothing_moved_starts_no_average(release):
+    model, stepper = point(release=release, ema=0.5)
+    loss, passes = model(1), [None] * (release == "exact")
+    loss.register_hook(lambda _: passes.pop())  # fails in the pass that updates
+    with pytest.raises((RuntimeError, IndexError), match="pop from empty list"):
+        stepper.step(loss)
+    model.load_state_dict({"w": torch.tensor([7.0])})
+    assert stepper.fp32_weights(ema=True)["w"] == 7
+
+
+@both
+def test_what_a_compiled_block_logs_when_it_is_recomputed_does_not_reach_the_next_update(release):
+    model, stepper = point(release=release)
+
+    @torch.compile(backend="eager")
+    def block(w):
+        stepper.log(size=w.sum())
+        return w + 1
+
+    assert stepper.step(checkpoint(lambda w: block(w).sin().sum(), model.w, use_reentrant=False)).metrics
+    assert stepper.step(model(1)).metrics == {}
+
+
+def test_quarantine_runs_its_backward_passes_outside_an_enclosing_autocast():
+    (model, stepper), seen = point(release="exact"), []
+    model.w.register_hook(lambda _: seen.append(torch.is_autocast_enabled("cpu")))
+    with torch.autocast("cpu"):
+        (report,) = stepper.run([INF], model, quarantine=lambda _: None)
+    assert (report.dropped, seen) == (1, [False, False])

@@ -1,4 +1,4 @@
-"""What the core asks of a way to take gradients during backward."""
+"""What the core asks of a way to take a micro-batch's gradients, and the ordinary way."""
 
 from __future__ import annotations
 
@@ -6,17 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from surestep.training.intake.arrivals import Arrivals
-
 if TYPE_CHECKING:
     from surestep.training.core import Core
 
 
 class Intake:
-    releases = False  # its backward passes are part of the update, so nothing may come between the two
+    """Leaves the gradients in `.grad`, where autograd puts them."""
 
-    def __init__(self, mode: str) -> None:
-        self.mode, self.arrivals = mode, Arrivals()
+    mode: str | None = None  # the value of the stepper's argument that chose it
+    releases = False  # its backward passes are part of the update, so nothing may come between the two
 
     def check(self, core: Core) -> None:
         """Refuse what it cannot be combined with. The first call comes before the model is cast."""
@@ -29,7 +27,7 @@ class Intake:
 
     def add(self, core: Core, loss: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
         """Add a micro-batch to the open window."""
-        raise NotImplementedError
+        core.window.add(loss, weight, core.scaler.scale, options)
 
     def before_close(self, core: Core) -> None:
         """Called when the window is about to be closed."""

@@ -1,4 +1,4 @@
-"""The backward passes of an update that keeps no gradient. They stand in for the stages of `stages.py`."""
+"""The backward passes of an update that keeps no gradient. They judge and apply in place of `Updater`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from surestep.optim.averaging import Averaging
 from surestep.optim.gradients import Held
 from surestep.report import Report
 from surestep.training.intake.arrivals import Bucket, Take
-from surestep.training.watchers import Update
+from surestep.training.updater import Updater
+from surestep.training.watchers import Update, Watchers
 from surestep.update import stages
 from surestep.update.stages import Measurement, Verdict
 
@@ -33,10 +34,10 @@ if TYPE_CHECKING:
 
 # How far a second pass may be from the first: this share of a parameter's norm, and that of the whole norm.
 # Atomic additions in half precision stay well inside.
-_OWN, _WHOLE = 0.05, 0.002
+_OWN_SLACK, _WHOLE_SLACK = 0.05, 0.002
 
 
-class Passes:
+class Passes(Updater):
     """One micro-batch whose graph has yet to be run."""
 
     def __init__(
@@ -54,15 +55,14 @@ class Passes:
         veto: int | Tensor,
         spike: SpikeLimit,
     ) -> Verdict:
-        """As `stages.judge`. No weight moves, and the state that is missing is made."""
         index = self._index = self._core.index
         self._places = {id(param): place for place, param in enumerate(index.optimized)}
         self._owners = [number for number, each in enumerate(adapters) for _ in each.parameters()]
         self._trainable = [param for param in index.optimized if param.requires_grad]
         decider = backend_for(index.home) if index.defers else REFERENCE
-        self._nothing = Measurement([[True] * len(index.optimized)], [], factor, clip, decider)
+        self._unmeasured = Measurement([[True] * len(index.optimized)], [], factor, clip, decider)
         self._veto = veto
-        measurement, expected = self._foresee()
+        measurement, expected = self._measure_first()
         # Made in the middle of a pass, the state would fragment the heap. This also refuses in good time.
         gradients = [
             each.gather(expected)._replace(held={}, columns=[], prepared=None, freed=True)
@@ -70,21 +70,28 @@ class Passes:
         ]
         return Verdict(gradients, measurement, stages.decide(measurement, veto, spike))
 
-    def _foresee(self) -> tuple[Measurement, Held]:
-        """What is known before the update, and a tensor that is laid out like each gradient to come."""
+    def _measure_first(self) -> tuple[Measurement, Held]:
+        """Measure what can be before the update. Also returns a tensor laid out like each gradient."""
         raise NotImplementedError
 
-    def apply(self, update: Update, gradients: list[GradientTables]) -> Update:
-        """Run the pass that updates. Returns the update, with what only that pass could tell."""
+    def announce(self, update: Update, watchers: Watchers) -> None:
+        """Not yet: the pass that updates may fail with nothing moved, or add to the report."""
+
+    def apply(self, update: Update, gradients: list[GradientTables], watchers: Watchers) -> Update:
         self._averaging = gradients[0].averaging
         skipped = not update.deferred and not update.report.applied
-        update = self._finish(update, skipped)
+        update = self._run_update(update, skipped)
         stages.mark_stepped(gradients, update.decision[0] != 0 if update.deferred else skipped)
         torch.clear_autocast_cache()
+        watchers.tell(update)
         return update
 
-    def _finish(self, update: Update, skipped: bool) -> Update:
-        """Even a skip runs its pass, which frees the activations: the caller may hold the loss a while."""
+    def explain_tear(self, message: str, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            raise RuntimeError(message) from error
+
+    def _run_update(self, update: Update, skipped: bool) -> Update:
+        """Run the pass that updates. Even a skip does, which frees the activations behind the loss."""
         raise NotImplementedError
 
     def _run(self, take: Take, singly: bool = False, **options: Any) -> None:
@@ -100,23 +107,23 @@ class Passes:
             seen.update(map(id, bucket.params))
             take(bucket, gradients)
 
-        core.window.seed = self._seed
+        core.window.seed, logged = self._seed, {**core.metrics.pending}
         try:
             with self._release.arrivals.taking(self._trainable, take_once, singly):
                 torch.autograd.backward(self._loss, self._seed, **self._options | options)
         finally:
-            core.window.seed = None
+            core.window.seed, core.metrics.pending = None, logged  # a compiled block logs when recomputed
             core.stats.after_pass()  # activation checkpointing runs the layers again
 
     def _name(self, param: Tensor) -> str:
         return self._index.name_of[param]
 
     def _measure(self, bucket: Bucket, gradients: list[Tensor]) -> Measurement:
-        nothing, tables = self._nothing, []
+        empty, tables = self._unmeasured, []
         for shape in shapes(gradients, recent=bucket.recent):
-            found = shape.backend.measure(Table(shape, [shape.pick(gradients)]), nothing.factor, nothing.clip)
+            found = shape.backend.measure(Table(shape, [shape.pick(gradients)]), empty.factor, empty.clip)
             tables.append((0, [self._places[id(param)] for param in shape.pick(bucket.params)], found))
-        return nothing._replace(tables=tables)
+        return empty._replace(tables=tables)
 
     def _update(
         self,
@@ -144,7 +151,7 @@ class Passes:
 class TwoPasses(Passes):
     """`release="exact"`: the first pass measures, and the second applies the decision."""
 
-    def _foresee(self) -> tuple[Measurement, Held]:
+    def _measure_first(self) -> tuple[Measurement, Held]:
         tables, expected = [], {}
 
         def take(bucket: Bucket, gradients: list[Tensor]) -> None:
@@ -162,9 +169,9 @@ class TwoPasses(Passes):
                 "run once; set torch._functorch.config.donated_buffer = False before the first forward pass"
             ) from error
         self._expected = set(expected)
-        return self._nothing._replace(tables=tables), expected
+        return self._unmeasured._replace(tables=tables), expected
 
-    def _finish(self, update: Update, skipped: bool) -> Update:
+    def _run_update(self, update: Update, skipped: bool) -> Update:
         compare = self._comparison(update)
 
         def take(bucket: Bucket, gradients: list[Tensor]) -> None:
@@ -177,7 +184,7 @@ class TwoPasses(Passes):
                 self._update(bucket, gradients, update.decision, self._averaging)
 
         try:
-            with self._unnoticed():
+            with self._without_side_effects():
                 self._run(take)
             if lost := [self._name(param) for param in self._trainable if id(param) in self._expected]:
                 raise RuntimeError(f"it gave {listing(lost)} no gradient, and the first did")
@@ -189,11 +196,11 @@ class TwoPasses(Passes):
                 f"release='exact': the second backward pass failed ({why}). It needs a graph that can be run "
                 "twice, and that reads no weight through detach() or .data; otherwise leave release out"
             ) from error
-        self._release.repeats |= compare is not None
+        self._release.passes_agree |= compare is not None
         return update
 
     @contextmanager
-    def _unnoticed(self) -> Iterator[None]:
+    def _without_side_effects(self) -> Iterator[None]:
         """Keep a second pass from counting: in other tensors' `.grad`, and in norm layers' statistics."""
         others = [(leaf, leaf.grad) for leaf in leaves_of(self._loss) if id(leaf) not in self._places]
         buffers = self._core.stats.current()
@@ -213,10 +220,10 @@ class TwoPasses(Passes):
 
         A backward function that writes to what it saved, as fused losses do, would be wrong in silence.
         """
-        if self._release.repeats or not update.report.applied:
+        if self._release.passes_agree or not update.report.applied:
             return None
         first = _norms(update.measurement)
-        slack = _OWN * first + _WHOLE * np.linalg.norm(first)
+        slack = _OWN_SLACK * first + _WHOLE_SLACK * np.linalg.norm(first)
 
         def compare(bucket: Bucket, gradients: list[Tensor]) -> None:
             near = abs(_norms(self._measure(bucket, gradients)) - first) <= slack
@@ -235,10 +242,10 @@ def _norms(measurement: Measurement) -> NDArray[np.float64]:
 class OnePass(Passes):
     """`release="fast"`: only the loss is judged beforehand, and each gradient when it arrives."""
 
-    def _foresee(self) -> tuple[Measurement, Held]:
-        return self._nothing, {id(param): param.detach() for param in self._trainable}
+    def _measure_first(self) -> tuple[Measurement, Held]:
+        return self._unmeasured, {id(param): param.detach() for param in self._trainable}
 
-    def _finish(self, update: Update, skipped: bool) -> Update:
+    def _run_update(self, update: Update, skipped: bool) -> Update:
         tables = []
 
         def take(bucket: Bucket, gradients: list[Tensor]) -> None:
@@ -261,7 +268,7 @@ class OnePass(Passes):
                 "operation, most likely a weight that was already updated. Read none through detach(), and "
                 "give checkpointing use_reentrant=False"
             ) from error
-        measurement = self._nothing._replace(tables=tables)
+        measurement = self._unmeasured._replace(tables=tables)
         found = Readback(stages.decide(measurement, self._veto))
         report = Report(_completed(update.report, found, measurement, self._index.names))
         return update._replace(report=report, measurement=measurement)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from surestep.errors import listing
 from surestep.optim.overlap import overlapping
+from surestep.training.intake.arrivals import Arrivals
 from surestep.training.intake.base import Intake
 from surestep.training.intake.passes import OnePass, TwoPasses
 
@@ -19,7 +20,10 @@ if TYPE_CHECKING:
 
 class Release(Intake):
     releases = True
-    repeats = False  # a second pass has been seen to give the gradients of the first
+
+    def __init__(self, mode: str) -> None:
+        self.mode, self.arrivals = mode, Arrivals()
+        self.passes_agree = False  # a second pass has been seen to give the gradients of the first
 
     def check(self, core: Core) -> None:
         if core.engine.ranks.size > 1 or core.engine.shards or core.engine.wrappers:
@@ -58,11 +62,12 @@ class Release(Intake):
             self._refuse("the checkpoint has an open window", "flush() or discard() it first")
 
     def add(self, core: Core, loss: Tensor, weight: float | Tensor, options: dict[str, Any]) -> None:
-        """The window runs its pass on a stand-in for the loss. The real ones wait for the update."""
+        """Count the micro-batch, by a pass over a stand-in for its loss. The real passes are the update."""
         stand_in = loss.detach().requires_grad_()
         core.window.add(stand_in, weight, core.scaler.scale, {})
         if (seed := stand_in.grad) is None:  # its weight is 0
             return
         if not isinstance(inputs := options.get("inputs"), Tensor | Mapping | None):
             options = {**options, "inputs": list(inputs)}  # it may be an iterator, and is needed twice
-        core.window.due = (TwoPasses if self.mode == "exact" else OnePass)(self, core, loss, seed, options)
+        passes = TwoPasses if self.mode == "exact" else OnePass
+        core.window.updater = passes(self, core, loss, seed, options)

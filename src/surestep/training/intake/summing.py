@@ -9,17 +9,19 @@ from torch import Tensor
 from surestep.common.dtypes import HALF
 from surestep.errors import log
 from surestep.optim.sums import NarrowSums
-from surestep.training.intake.arrivals import Bucket
+from surestep.training.intake.arrivals import Arrivals, Bucket
 from surestep.training.intake.base import Intake
 
 if TYPE_CHECKING:
     from surestep.training.core import Core
 
-_PASSES = 65537  # turns of the rounding noise for each update
+_TURNS_PER_UPDATE = 65537  # of the rounding noise: more than any window has backward passes
 
 
 class Summing(Intake):
-    _reserved = 0  # the number of parameters whose sums have been allocated
+    def __init__(self, mode: str) -> None:
+        self.mode, self._arrivals = mode, Arrivals()
+        self._reserved = 0  # the number of parameters whose sums have been allocated
 
     def check(self, core: Core) -> None:
         for adapter in core.adapters:
@@ -53,7 +55,7 @@ class Summing(Intake):
             factor = factor.double() if isinstance(factor, Tensor) else factor
             sums.add_pairs(zip(bucket.params, gradients, strict=True), factor, bucket.recent)
 
-        with self.arrivals.taking(params, take):
+        with self._arrivals.taking(params, take):
             window.add(loss, weight, core.scaler.scale, options)
         if first and window.passes:
             self._reserved = len(params)
@@ -63,8 +65,8 @@ class Summing(Intake):
         self._set_noise(core)
 
     def _set_noise(self, core: Core) -> None:
-        """From what a checkpoint holds, so that a resumed or replayed window is rounded alike."""
+        """Seed the rounding from what a checkpoint holds, so that a resume or a replay rounds alike."""
         if isinstance(sums := core.window.sums, NarrowSums):
             core.progress.settle()  # a GPU has the forward pass queued by now, and so does not idle
-            sums.turn = core.progress.updates * _PASSES + core.window.passes
+            sums.turn = core.progress.updates * _TURNS_PER_UPDATE + core.window.passes
             sums.places = {id(param): place for place, param in enumerate(core.window.params)}
