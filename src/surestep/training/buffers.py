@@ -7,7 +7,7 @@ counts as constant until it differs from its copy. From then on it is copied for
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -127,6 +127,27 @@ class _Buffer:
             self.take_copy()
 
 
+def snapshot_buffers(places: Iterable[tuple[nn.Module, str]]) -> Callable[[], None]:
+    """Returns a function that puts these buffers back as they are now. It never waits for a GPU."""
+    found: list[tuple[nn.Module, str, Any]] = [(m, name, own_buffers(m).get(name)) for m, name in places]
+    saved = [(module, name, now, now.detach().clone()) for module, name, now in found if _can_restore(now)]
+
+    def put_back() -> None:
+        pairs = []
+        for module, name, buffer, copy in saved:
+            now = own_buffers(module).get(name)
+            if now is None or (now.shape, now.dtype) != (copy.shape, copy.dtype):  # a cache
+                continue
+            if now is not buffer:
+                setattr(module, name, buffer)
+            if not _refuses_writes(buffer):
+                pairs.append((buffer.data, copy))  # through `.data`, or a graph that saved it would refuse it
+        for _, rows in partition((copy.device, copy.dtype) for _, copy in pairs):
+            torch._foreach_copy_([pairs[row][0] for row in rows], [pairs[row][1] for row in rows])
+
+    return put_back
+
+
 class OtherBuffers:
     def __init__(self) -> None:
         self._buffers: list[_Buffer] = []
@@ -209,6 +230,15 @@ class OtherBuffers:
                 else:
                     backend_for(device).restore(buffers, copies, decision)
                 torch._foreach_copy_(copies, buffers)
+
+    def writable_by_passes(self) -> list[tuple[nn.Module, str]]:
+        """Those that a pass has touched; and until the first comparison of values, all small ones."""
+        unknown = not self._windows
+        return [
+            (each.module, each.name)
+            for each in self._buffers
+            if each.written or each.touched or (unknown and each.fits() and each.tensor.numel() <= _LARGE)
+        ]
 
     def before_window(self) -> dict[Tensor, Tensor]:
         return {each.tensor: each.copy for each in self._buffers if each.copy is not None and each.fits()}

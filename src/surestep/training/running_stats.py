@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from operator import is_
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from surestep.common.torch_private import own_buffers, version
 from surestep.kernels.choice import backend_for, partition
 from surestep.kernels.records import Decision, Reason
-from surestep.training.buffers import OtherBuffers
+from surestep.training.buffers import OtherBuffers, snapshot_buffers
 
 _NAMES = "running_mean", "running_var", "num_batches_tracked"
 _SKIP = torch.tensor(Decision(Reason.EMPTY), dtype=torch.float64, device="cpu")
@@ -90,6 +90,11 @@ class RunningStats:
                 buffers, saved = [self.buffers[at] for at in members], [self.saved[at] for at in members]
                 backend_for(kind[0]).restore(buffers, saved, decision)
         self._save()
+
+    def snapshot(self) -> Callable[[], None]:
+        """Returns a function that takes back what the next pass writes to any buffer."""
+        statistics = [(module, name) for module in self._modules for name in _NAMES]
+        return snapshot_buffers([*statistics, *self.others.writable_by_passes()])
 
     def before_window(self) -> dict[Tensor, Tensor]:
         """The live copy of each buffer that has one. Unlike `state`, this never waits for a GPU."""

@@ -405,3 +405,31 @@ def test_quarantine_runs_its_backward_passes_outside_an_enclosing_autocast():
     with torch.autocast("cpu"):
         (report,) = stepper.run([INF], model, quarantine=lambda _: None)
     assert (report.dropped, seen) == (1, [False, False])
+
+
+class Stateful(nn.Module):
+    """Each call changes its buffers in another way, and its gradient depends on them."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3))
+        self.assigned, self.untraced = nn.Buffer(torch.ones(())), nn.Buffer(torch.ones(()))
+        self.constant = nn.Buffer(torch.ones(1).expand(3))
+
+    def forward(self, x):
+        self.assigned = self.assigned + 1
+        self.untraced.data += 1
+        return (self.layer(x) * self.constant / (self.assigned + self.untraced)).sin()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_segment_writes_its_buffers_as_under_stock_torch(reentrant):
+    model, inputs = Stateful(), torch.randn(3, 3, requires_grad=True)
+    twin = copy.deepcopy(model)
+    stepper, optimizer = descend(model, release="exact"), torch.optim.SGD(twin.parameters(), lr=1.0)
+    for x in inputs:
+        stepper.step(checkpoint(model, x, use_reentrant=reentrant).sum())
+        optimizer.zero_grad()
+        checkpoint(twin, x, use_reentrant=reentrant).sum().backward()
+        optimizer.step()
+    assert_alike(model.state_dict(), twin.state_dict())

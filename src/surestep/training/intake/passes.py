@@ -159,6 +159,7 @@ class TwoPasses(Passes):
             for param, each in zip(bucket.params, gradients, strict=True):
                 expected[id(param)] = torch.zeros_like(each) if each.is_sparse else param.detach()
 
+        self._rewind_buffers = self._core.stats.snapshot()  # activation checkpointing runs the layers again
         try:
             self._run(take, retain_graph=True)
         except RuntimeError as error:
@@ -184,7 +185,7 @@ class TwoPasses(Passes):
                 self._update(bucket, gradients, update.decision, self._averaging)
 
         try:
-            with self._without_side_effects():
+            with self._counted_once():
                 self._run(take)
             if lost := [self._name(param) for param in self._trainable if id(param) in self._expected]:
                 raise RuntimeError(f"it gave {listing(lost)} no gradient, and the first did")
@@ -200,11 +201,10 @@ class TwoPasses(Passes):
         return update
 
     @contextmanager
-    def _without_side_effects(self) -> Iterator[None]:
-        """Keep a second pass from counting: in other tensors' `.grad`, and in norm layers' statistics."""
+    def _counted_once(self) -> Iterator[None]:
+        """Start the second pass from the buffers that the first found, and keep it out of others' `.grad`."""
         others = [(leaf, leaf.grad) for leaf in leaves_of(self._loss) if id(leaf) not in self._places]
-        buffers = self._core.stats.current()
-        saved = list(map(torch.clone, buffers))
+        self._rewind_buffers()
         try:
             for leaf, _ in others:
                 leaf.grad = None
@@ -212,8 +212,6 @@ class TwoPasses(Passes):
         finally:
             for leaf, gradient in others:
                 leaf.grad = gradient
-            for _, rows in partition((buffer.device, buffer.dtype) for buffer in buffers):
-                torch._foreach_copy_([buffers[row].data for row in rows], [saved[row] for row in rows])
 
     def _comparison(self, update: Update) -> Take | None:
         """Until an update has been applied: a check that the passes agree. It waits for a GPU.
