@@ -351,6 +351,7 @@ def test_bert_adam_keeps_the_moments_of_ascends_checkpoint_which_counts_no_steps
     optimizer = apex.NpuFusedBertAdam([param := parameter(grad=0.0)], 1.0, b1=0.5, b2=0.25)
     state = {0: {"step": 0, "exp_avg": torch.tensor(6.0), "exp_avg_sq": torch.tensor(4.0)}}
     optimizer.load_state_dict({"state": state, "param_groups": [{"b1": 0.5, "params": [0]}]})
+    optimizer.load_state_dict(optimizer.state_dict())  # saved again before any update
     optimizer.step()
     assert param.item() == pytest.approx(-3, abs=1e-5)
 

@@ -185,7 +185,9 @@ class Fused(MasterOptimizer):
         if "step" not in state:  # not made by an update of ours
             return entry
         step = float(entry.pop("step"))
-        if not step:  # made for an update that was then skipped
+        moments = (entry[key] for key in self.moment_kinds if self._saves_step and key in entry)
+        # Made for an update that was then skipped. Moments that were loaded with a count of 0 must stay.
+        if not step and not any(moment.any() for moment in moments):
             return {} if master is None else {MASTER: master}
         if self._saves_step:  # an option may have switched a moment on since the last update
             variant = self._rule.variant(*self._rule_options([self._group_of(param)]))
