@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep.common.transfer import send
+from surestep.errors import log_once
 from surestep.kernels.backend import Partials
 from surestep.kernels.choice import partition
 from surestep.optim.adapters import Adapter
@@ -85,6 +86,12 @@ def _group(pipeline: Any) -> dist.ProcessGroup | None:
 def _find(adapters: Sequence[Adapter], params: list[Tensor], group: dist.ProcessGroup | None) -> Peers | None:
     if dist.get_world_size() == 1:
         return None
+    for adapter in filter(Adapter.talks_to_other_ranks, adapters):
+        log_once(
+            f"{type(adapter.optimizer).__name__} averages with other ranks in its own step, but guarded_step "
+            "clips and skips on each rank alone, and one rank's skip would leave the others waiting; average "
+            "the gradients first, as DistributedDataParallel does"
+        )
     layouts = flat_layouts(params)
     _check_flat(adapters, params, layouts)
     _check_pipeline(group, stages_of(params), params, layouts)

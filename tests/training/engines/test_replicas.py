@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from unittest import TestCase
 
 import pytest
 import torch
@@ -160,6 +161,20 @@ def test_what_cannot_work_is_refused():
     local = PostLocalSGDOptimizer(torch.optim.SGD(model.parameters()), PeriodicModelAverager(2))
     with pytest.raises(ValueError, match="PostLocalSGDOptimizer averages with other ranks"):
         surestep.Stepper(model, local)
+
+
+@on(2)
+def test_a_guarded_step_warns_of_an_optimizer_that_averages_for_itself():
+    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+    from torch.distributed.optim import PostLocalSGDOptimizer
+
+    model = Point()
+    local = PostLocalSGDOptimizer(torch.optim.SGD(model.parameters(), lr=1), PeriodicModelAverager(2))
+    model(mine(1, 3)).backward()
+    with TestCase().assertLogs("surestep") as seen:
+        assert surestep.guarded_step(local).applied
+    assert "PostLocalSGDOptimizer averages with other ranks" in seen.output[0]
+    assert model.w.item() == -2
 
 
 @on(2)
