@@ -178,6 +178,13 @@ def test_a_subclass_may_step_its_fp32_optimizer():
     assert w.item() == -3
 
 
+def test_a_subclass_may_keep_its_own_attributes_under_fairseqs_names():
+    optimizer = nested([half()])
+    for name in "cfg", "fp16_params", "lr_scheduler", "param_groups", "supports_flat_params":
+        setattr(optimizer, name, own := object())
+        assert getattr(optimizer, name) is own
+
+
 def test_a_given_fp32_optimizer_refuses_to_step_on_scaled_gradients():
     masters = parameter([0.0])
     given = Namespace(optimizer=torch.optim.SGD([masters], lr=1))

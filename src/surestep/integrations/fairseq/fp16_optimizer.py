@@ -29,6 +29,16 @@ _FORMAT = 1
 _Aggregate = Callable[[Tensor], Tensor]
 
 
+class _assignable:
+    """A property that an instance may override, since a subclass may keep an attribute of that name."""
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else self._read(instance)
+
+
 class FP16Optimizer(Base):  # type: ignore[misc]
     """Trains half parameters through fp32 masters, under a dynamic loss scale. See `build_optimizer`.
 
@@ -74,13 +84,15 @@ class FP16Optimizer(Base):  # type: ignore[misc]
     def params(self) -> list[Tensor]:
         return list(self._params)
 
-    fp16_params = params
+    @_assignable
+    def fp16_params(self) -> list[Tensor]:
+        return list(self._params)
 
-    @property
+    @_assignable
     def param_groups(self) -> list[Group]:
         return self.optimizer.param_groups
 
-    @property
+    @_assignable
     def cfg(self) -> Any:
         """The optimizer's section of a nested config, or else all of `args`."""
         return self.args.optimizer if is_nested(self.args) else self.args
@@ -95,12 +107,12 @@ class FP16Optimizer(Base):  # type: ignore[misc]
     def fp32_optimizer(self, optimizer: Any) -> None:
         self.__dict__["fp32_optimizer"] = optimizer
 
-    @property
+    @_assignable
     def lr_scheduler(self) -> Any:
         """The optimizer's own, if it has one."""
         return getattr(self._configured, "lr_scheduler", None)
 
-    @property
+    @_assignable
     def supports_flat_params(self) -> bool:
         return getattr(self._configured, "supports_flat_params", True)
 
