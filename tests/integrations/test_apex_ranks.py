@@ -150,6 +150,19 @@ def test_apexs_wrapper_averages_passes_that_have_no_forward_of_their_own(level, 
     assert model.w.item() == -14
 
 
+@pytest.mark.parametrize("wrapper", ["apex", "delayed"])
+@on(2)
+def test_without_amp_it_averages_each_backward_pass_through_its_outputs(wrapper):
+    wrapped = WRAPPERS[wrapper](Point())
+    for _ in range(3):
+        wrapped.zero_grad()
+        first, second = wrapped(mine(1, 3)), wrapped(mine(10, 30))
+        first.backward(retain_graph=True)
+        first.backward()
+        second.backward()
+        assert wrapped.module.w.grad.item() == 24
+
+
 @pytest.mark.parametrize("level", [None, "O1", "O2"])
 @pytest.mark.parametrize("wrapper", ["apex", "delayed"])
 @pytest.mark.parametrize(

@@ -68,13 +68,21 @@ class Passes:
     @eager
     def after_forward(self, outputs: Any) -> None:
         """The outputs announce the outer backward pass. A parameter's hook may run in a checkpoint's own."""
-        for output in leaves(outputs) if self._next == "here" else ():
+        if self._next == "nobody" or self._wrapper() in given_to_steppers:
+            return
+        hook = self._on_output if self._next == "here" else self._on_reduced_output
+        for output in leaves(outputs):
             if isinstance(output, Tensor) and output.grad_fn is not None:
-                output.register_hook(self._on_output)
+                output.register_hook(hook)
 
     def _on_output(self, _: Tensor) -> None:
         self._announced = True
         after_backward(self._average)
+
+    def _on_reduced_output(self, _: Tensor) -> None:
+        """The reducer averages only the first backward pass after a forward one. Apex averages each."""
+        if self._next is None:
+            after_backward(self._average)
 
     def _on_gradient(self, param: Tensor) -> None:
         self._arrived.add(id(param))

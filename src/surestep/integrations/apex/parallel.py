@@ -97,15 +97,16 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._passes().enabled = False
 
     @eager
-    def _passes_to_delay(self) -> Passes | None:
-        if not torch.is_grad_enabled():
-            return None
-        return None if (passes := self._passes()).before_forward(self) else passes
+    def _begin_pass(self) -> tuple[Passes, bool]:
+        """Also returns whether torch's reducer gets it."""
+        passes = self._passes()
+        return passes, passes.before_forward(self)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if (passes := self._passes_to_delay()) is None:
+        if not torch.is_grad_enabled():
             return super().forward(*inputs, **kwargs)
-        outputs = self.module(*inputs, **kwargs)
+        passes, reduced = self._begin_pass()
+        outputs = super().forward(*inputs, **kwargs) if reduced else self.module(*inputs, **kwargs)
         passes.after_forward(outputs)
         return outputs
 
