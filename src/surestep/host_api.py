@@ -31,6 +31,7 @@ from surestep.common.torch_private import (
     eager,
     enclosing_ddp,
     gathered_dtypes,
+    has_forward_hooks,
     move_storage,
 )
 from surestep.errors import count, listing, log, log_once, positive
@@ -110,6 +111,7 @@ __all__ = [  # noqa: RUF022
     "eager",
     "enclosing_ddp",
     "after_backward",
+    "has_forward_hooks",
     "move_storage",
     "RunningNorm",
     "REPLICATE",

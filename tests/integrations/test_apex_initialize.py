@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 from collections import namedtuple
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -259,6 +260,21 @@ def test_at_o1_a_half_tensor_from_a_hook_works_in_a_layer_outside_forward(duplic
         assert_same(found, nn.functional.linear(seen[0].float(), model[3].weight, model[3].bias))
     found.sum().backward()
     assert model[0].weight.grad is not None
+
+
+@pytest.mark.filterwarnings("ignore")  # torch has deprecated both scripting and this quantization
+@pytest.mark.parametrize("hooked", [False, True], ids=["never hooked", "once hooked"])
+def test_at_o1_the_layers_can_still_be_scripted_quantized_and_pickled(hooked):
+    model, x = amp.initialize(nn.Sequential(normed().eval()), opt_level="O1"), torch.randn(3, 4)
+    with model[0][2].register_forward_hook(lambda *_: None) if hooked else nullcontext():
+        model(x)
+    layers, expected = model[0], model[0](x)
+    fused = torch.ao.quantization.fuse_modules(layers, ["0", "1"])
+    torch.testing.assert_close(fused(x), expected)
+    packed = pickle.dumps(layers)
+    assert hooked or b"surestep" not in packed
+    for each in pickle.loads(packed), copy.deepcopy(layers), layers:
+        assert_same(torch.jit.script(each)(x), expected)
 
 
 def test_at_o2_a_decay_too_small_for_the_weight_works_through_the_gradient():

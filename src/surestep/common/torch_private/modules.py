@@ -29,3 +29,10 @@ def registries(module: nn.Module) -> tuple[Mapping[str, Any], ...]:
 def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
     buffers = module._buffers
     return buffers if isinstance(buffers, dict) else dict(buffers.items())  # TorchScript has its own kind
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether it has one, or a module inside it does."""
+    return bool(module._forward_hooks) or any(
+        child is not None and has_forward_hooks(child) for child in module._modules.values()
+    )

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from surestep.host_api import leaves, map_leaves
+from surestep.host_api import HALF, leaves, map_leaves
 from surestep.integrations.apex._amp_state import amp_state
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -44,6 +44,10 @@ class _Everywhere(threading.local):
 
 
 switch, everywhere = _Switch(), _Everywhere()
+
+
+def widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF else value
 
 
 def is_float(value: Any) -> bool:

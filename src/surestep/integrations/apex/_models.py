@@ -14,16 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from surestep.host_api import HALF, REPLICATE, RunningNorm, leaves, log_once, map_leaves, quantized
-from surestep.integrations.apex._casts import floats_to, is_float, switch
+from surestep.integrations.apex._casts import floats_to, is_float, switch, widened
 from surestep.integrations.apex._ddp import notice_forward
+from surestep.integrations.apex._hooked_outputs import accept_hooked_outputs
 from surestep.integrations.apex._options import Options
-
-# The layers that refuse a half input while their weights are fp32.
-_STRICT = (
-    *(nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase),
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-    *(nn.LayerNorm, nn.GroupNorm, nn.PReLU),
-)
 
 
 class Forward:
@@ -48,11 +42,13 @@ class Forward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             notice_forward()
+        if self.autocast:
+            accept_hooked_outputs(self.model)
         if self._casts_inputs():
             args, kwargs = map_leaves((args, kwargs), self._input)
         with self._region(args, kwargs):
             result = self.__wrapped__(*args, **kwargs)
-        return map_leaves(result, _widened) if self.outputs is None else floats_to(result, self.outputs)
+        return map_leaves(result, widened) if self.outputs is None else floats_to(result, self.outputs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
         if self.inputs in HALF and self._casts_inputs():
@@ -69,6 +65,8 @@ class Forward:
 
     def replicate(self) -> nn.Module:
         """`DataParallel`'s copy of the model, whose forward must not lead back to the first device."""
+        if self.autocast:  # on the original, whose tables of hooks the copies share
+            accept_hooked_outputs(self.model)
         twin, inner = copy(self), self.__wrapped__
         replica: nn.Module = getattr(type(self.model), REPLICATE)(self.model)
         twin.model = replica
@@ -102,21 +100,6 @@ class Forward:
         return leaf.to(self.inputs) if batch or is_float(leaf) else leaf
 
 
-def _widened(leaf: Any) -> Any:
-    return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALF else leaf
-
-
-def _widen_strays(layer: nn.Module, args: Any, kwargs: Any) -> Any:
-    """At O1 a half tensor may leave `forward`, as through a hook, and meet an fp32 layer without autocast."""
-    for given in (*args, *kwargs.values()):
-        if isinstance(given, Tensor) and given.dtype in HALF:
-            if torch.is_autocast_enabled(given.device.type):
-                return None
-            if getattr(next(layer.parameters(), None), "dtype", None) == torch.float32:
-                return map_leaves((args, kwargs), _widened)
-    return None
-
-
 def _buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
     return list(module.named_buffers(recurse=False, remove_duplicate=False))
 
@@ -130,7 +113,7 @@ def _save_in_fp32(module: nn.Module, state: dict[str, Any], prefix: str, metadat
             and own not in packed
             and not isinstance(state[prefix + name], nn.Parameter)
         ):
-            state[prefix + name] = _widened(state[prefix + name])
+            state[prefix + name] = widened(state[prefix + name])
 
 
 def _dtype_in(module: nn.Module, dtype: torch.dtype, keep_norms: bool) -> torch.dtype:
@@ -178,9 +161,4 @@ def prepare(model: nn.Module, options: Options, outputs: torch.dtype | None) -> 
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):  # it takes no hook, and is saved as it is
                 module.register_state_dict_post_hook(_save_in_fp32)
-    if options.patch_torch_functions:
-        for module in model.modules():
-            if isinstance(module, _STRICT) and not hasattr(module, "_amp_widens"):
-                module.register_forward_pre_hook(_widen_strays, with_kwargs=True)
-                vars(module)["_amp_widens"] = True
     Forward(model, options, outputs).attach()
