@@ -21,7 +21,7 @@ class _Switch(threading.local):  # as autocast's own is
     off = False
 
 
-class _Everywhere(threading.local):
+class _ThreadAutocast(threading.local):
     """`amp.init`'s autocast region, which lasts until its handle is deactivated."""
 
     region: torch.autocast | None = None
@@ -43,7 +43,7 @@ class _Everywhere(threading.local):
         return nullcontext() if self.region is None else _without_autocast()
 
 
-switch, everywhere = _Switch(), _Everywhere()
+switch, thread_autocast = _Switch(), _ThreadAutocast()
 
 
 def widened(value: Any) -> Any:

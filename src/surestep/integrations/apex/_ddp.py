@@ -23,10 +23,10 @@ from surestep.host_api import (
 
 # Whether the gradients of each wrapper's last training pass are shared with the other ranks.
 _syncs: WeakKeyDictionary[DistributedDataParallel, bool] = WeakKeyDictionary()
-followed: WeakKeyDictionary[DistributedDataParallel, Passes] = WeakKeyDictionary()
+averagers: WeakKeyDictionary[DistributedDataParallel, GradientAverager] = WeakKeyDictionary()
 
 
-class Passes:
+class GradientAverager:
     """Chooses, for each pass through one wrapper, who averages its gradients.
 
     torch's reducer overlaps that with the backward pass, but must know which gradients will come. So it is
@@ -43,7 +43,7 @@ class Passes:
         self._announced = False
         self._arrived: set[int] = set()  # the gradients that nobody has averaged
         self._hook(wrapper)
-        followed[wrapper] = self
+        averagers[wrapper] = self
 
     def _hook(self, wrapper: DistributedDataParallel) -> set[int]:
         """Watch every parameter that is trained now, and return their ids."""
@@ -138,8 +138,8 @@ def unsynced(params: Collection[Tensor]) -> bool:
 @contextmanager
 def averaging(trained: Collection[Tensor]) -> Iterator[None]:
     """Under `scale_loss`, Apex's wrapper also averages a backward pass that no call of it has prepared."""
-    for passes in followed.values():
-        passes.forget()
+    for averager in averagers.values():
+        averager.forget()
     yield
-    for passes in list(followed.values()):
-        passes.after_scaled_pass(trained)
+    for averager in list(averagers.values()):
+        averager.after_scaled_pass(trained)

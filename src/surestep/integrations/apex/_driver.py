@@ -31,7 +31,7 @@ from surestep.host_api import (
     method_around,
 )
 from surestep.integrations.apex._amp_state import LossScaler, amp_state
-from surestep.integrations.apex._casts import everywhere
+from surestep.integrations.apex._casts import thread_autocast
 from surestep.integrations.apex._combined import Combined
 from surestep.integrations.apex._ddp import unsynced
 from surestep.integrations.apex._options import Options
@@ -39,7 +39,7 @@ from surestep.integrations.apex._options import Options
 MAX_SKIPS = 50
 
 # Methods that Apex gives an optimizer and scripts call. Masters are made, and weights written, without them.
-_IDLE = "_amp_lazy_init", "_lazy_init_maybe_master_weights", "_master_params_to_model_params"
+_NO_OPS = "_amp_lazy_init", "_lazy_init_maybe_master_weights", "_master_params_to_model_params"
 
 drivers: WeakSet[Driver] = WeakSet()
 
@@ -84,7 +84,7 @@ class Driver:
             for name in "state_dict", "load_state_dict":
                 self._replace(name, partial(self._with_masters, name))
         self._combined = Combined(self.adapter, self._settle)
-        added = self._combined.methods() | dict.fromkeys(_IDLE, lambda: None)
+        added = self._combined.methods() | dict.fromkeys(_NO_OPS, lambda: None)
         vars(optimizer).update({name: call for name, call in added.items() if not hasattr(optimizer, name)})
         vars(optimizer)["_amp_stash"] = self
         drivers.add(self)
@@ -197,7 +197,7 @@ class Driver:
             results.append(old(*args, **kwargs, **more))
 
         step = method_around(self.optimizer, old, call, lambda: True)
-        with self._old_methods(step=step) as adapter, everywhere.paused():
+        with self._old_methods(step=step) as adapter, thread_autocast.paused():
             if self.pending:
                 self._update(adapter)
             else:  # the gradients are not amp's: a `Stepper` may be at work, which has made its own checks

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from surestep.host_api import count
 from surestep.integrations.apex._amp_state import LossScaler
-from surestep.integrations.apex._casts import disable_casts, everywhere
+from surestep.integrations.apex._casts import disable_casts, thread_autocast
 from surestep.integrations.apex._driver import Driver, driver_of
 from surestep.integrations.apex._options import options_for, scale_rule
 
@@ -29,7 +29,7 @@ class Handle:
         self._scale_loss, self._active, self.verbose = scale_loss, enabled, verbose
         self._scaler = self._new_scaler()
         if enabled:
-            everywhere.start()
+            thread_autocast.start()
 
     def _new_scaler(self) -> LossScaler:
         return LossScaler(scale_rule(self._options, None, 2.0**24, {}))
@@ -39,7 +39,7 @@ class Handle:
 
     def _deactivate(self) -> None:
         if self._active:
-            everywhere.stop()
+            thread_autocast.stop()
         self._active = False
 
     _disable_casts = staticmethod(disable_casts)

@@ -17,13 +17,13 @@ from surestep.integrations.apex import _models
 from surestep.integrations.apex._amp_state import LossScaler, amp_state
 from surestep.integrations.apex._casts import (
     disable_casts,
-    everywhere,
     float_function,
     half_function,
     promote_function,
     register_float_function,
     register_half_function,
     register_promote_function,
+    thread_autocast,
 )
 from surestep.integrations.apex._ddp import averaging
 from surestep.integrations.apex._driver import Driver, check, driver_of, drivers
@@ -189,7 +189,7 @@ def scale_loss(
             other.gradients.set_aside(but=trained)
             # Apex's masters never get what another optimizer's loss leaves.
             stack.callback(other.gradients.put_back, drop=other.options.master_weights and not other.alone)
-        with averaging(trained), everywhere.paused():
+        with averaging(trained), thread_autocast.paused():
             yield scaled
     # Ranks that have not shared their gradients could disagree about an overflow, and so about the scale.
     if not (delay_unscale or delay_overflow_check or any(driver.unsynced for driver in sharing)):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from surestep.host_api import eager, given_to_steppers, positive
-from surestep.integrations.apex._ddp import Passes, followed
+from surestep.integrations.apex._ddp import GradientAverager, averagers
 from surestep.integrations.apex._larc import LARC
 from surestep.integrations.apex.apex_C import flatten, unflatten
 
@@ -79,14 +79,14 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.broadcast_buffers = False
         if allreduce_always_fp32:
             self.register_comm_hook(self.process_group, _average_in_fp32)
-        Passes(self, delay_allreduce)
+        GradientAverager(self, delay_allreduce)
 
-    def _passes(self) -> Passes:
+    def _averager(self) -> GradientAverager:
         """A copy or a pickle of the wrapper has none yet."""
-        return followed.get(self) or Passes(self, self.find_unused_parameters)
+        return averagers.get(self) or GradientAverager(self, self.find_unused_parameters)
 
     def enable_allreduce(self) -> None:
-        self._passes().enabled = True
+        self._averager().enabled = True
 
     def disable_allreduce(self) -> None:
         """Backward passes leave each rank its own gradients, until `enable_allreduce`."""
@@ -94,20 +94,20 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             raise RuntimeError(
                 "disable_allreduce(): a Stepper decides when this wrapper averages; use accumulate="
             )
-        self._passes().enabled = False
+        self._averager().enabled = False
 
     @eager
-    def _begin_pass(self) -> tuple[Passes, bool]:
+    def _begin_pass(self) -> tuple[GradientAverager, bool]:
         """Also returns whether torch's reducer gets it."""
-        passes = self._passes()
-        return passes, passes.before_forward(self)
+        averager = self._averager()
+        return averager, averager.before_forward(self)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return super().forward(*inputs, **kwargs)
-        passes, reduced = self._begin_pass()
+        averager, reduced = self._begin_pass()
         outputs = super().forward(*inputs, **kwargs) if reduced else self.module(*inputs, **kwargs)
-        passes.after_forward(outputs)
+        averager.after_forward(outputs)
         return outputs
 
 

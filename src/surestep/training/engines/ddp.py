@@ -154,7 +154,7 @@ class _Replica:
         self._all_local &= whole and not buckets.launched
         self.unsynced = not buckets.end(whole)
         if not whole:
-            self._mend(safe=not self.wrapper.find_unused_parameters)
+            self._after_partial_sync(safe=not self.wrapper.find_unused_parameters)
 
     @contextmanager
     def _users_hook(self, sums: Sums) -> Iterator[None]:
@@ -170,9 +170,9 @@ class _Replica:
         whole = torch_private.synced_in_full(self.wrapper)
         self.unsynced = hidden or not whole or clock == torch_private.reducer_clock(self.wrapper)
         if not whole:
-            self._mend(safe=False)
+            self._after_partial_sync(safe=False)
 
-    def _mend(self, safe: bool) -> None:
+    def _after_partial_sync(self, safe: bool) -> None:
         """After a pass that synced some buckets only. Unless `safe`, those no longer hold the gradients."""
         torch_private.reset_reducer(self.wrapper)
         fault = "a backward pass left out parameters that DistributedDataParallel was waiting for"

@@ -76,12 +76,12 @@ class PartnerCheck(NoPartners):
     @torch.no_grad()
     def marks(self, index: ParameterIndex, held: Held, loss: Tensor, weight: Tensor) -> Tensor:
         if index is not self._index:
-            self._survey(index)
+            self._reindex(index)
         sizes = _largest(gradients_of(self._params, held), loss)
         own = torch.cat([torch.stack([weight, loss]), sizes])
         return torch.cat([own, own if self._engine.leads else torch.zeros_like(own)])
 
-    def _survey(self, index: ParameterIndex) -> None:
+    def _reindex(self, index: ParameterIndex) -> None:
         group = self._engine.replicas.group
         replicas = [dist.get_rank()] if group is None else dist.get_process_group_ranks(group)
         meshes = {param.device_mesh for param in index.everything if is_sharded(param)}

@@ -10,7 +10,7 @@ from surestep.host_api import Group, check_range, with_l2
 from surestep.integrations.apex.optimizers._parts import (
     ADAM_MOMENTS,
     REQUIRED,
-    Checked,
+    ApexRule,
     Moments,
     Npu,
     Options,
@@ -119,7 +119,7 @@ class NpuFusedRMSpropTF(Npu, RMSprop):
         return weight - change * lr
 
 
-class NpuFusedAdadelta(Npu, Checked):
+class NpuFusedAdadelta(Npu, ApexRule):
     """Ascend's Adadelta. Its arithmetic is torch's."""
 
     options = {"lr": 1.0, "rho": 0.9, "eps": 1e-6, "weight_decay": 0}
@@ -143,7 +143,7 @@ class NpuFusedAdadelta(Npu, Checked):
             check_range("rho", group["rho"], below=1)
 
 
-class NpuFusedLamb(Npu, Checked):
+class NpuFusedLamb(Npu, ApexRule):
     """Ascend's LAMB: no bias correction, and a weight's norm counts as 10 at most.
 
     `adam` leaves the trust ratio out. `use_global_grad_norm` first clips all gradients to a joint norm of 1.

@@ -14,7 +14,7 @@ from surestep.host_api import HALF, Fused, Group, check_range, with_l2
 from surestep.integrations.apex.optimizers._parts import (
     ADAM_MOMENTS,
     REQUIRED,
-    Checked,
+    ApexRule,
     Moments,
     Options,
     RatesInGroups,
@@ -38,7 +38,7 @@ class _Nvidia(Optimizer):
         return super().__getstate__() | {name: getattr(self, name) for name in self._attributes}
 
 
-class _NvidiaRule(_Nvidia, Checked):
+class _NvidiaRule(_Nvidia, ApexRule):
     @property
     def set_grad_none(self) -> bool:
         return bool(self.defaults["set_grad_none"])
@@ -121,7 +121,7 @@ class FusedAdam(_Nvidia, _GroupSteps, Adam):
         return groups
 
 
-class EarlyFusedAdam(Checked):
+class EarlyFusedAdam(ApexRule):
     """NVIDIA's Adam until 2019. It clips each group by its own norm, and bias-corrects the decay too."""
 
     options = {

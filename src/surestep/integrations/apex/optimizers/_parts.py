@@ -45,7 +45,7 @@ def trust_ratio(size: Tensor, change: Tensor) -> Tensor:
     return torch.where((size > 0) & (length > 0), size / length, 1.0)
 
 
-class Checked(CustomOptimizer):
+class ApexRule(CustomOptimizer):
     """Checks the options that mean the same in each of Apex's rules."""
 
     def _check(self, group: Group) -> None:

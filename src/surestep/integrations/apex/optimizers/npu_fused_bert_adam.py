@@ -13,7 +13,7 @@ from surestep.host_api import Group, check_range, with_l2
 from surestep.integrations.apex.optimizers._parts import (
     ADAM_MOMENTS,
     REQUIRED,
-    Checked,
+    ApexRule,
     Moments,
     Npu,
     Options,
@@ -53,7 +53,7 @@ SCHEDULES: dict[str, Callable[..., float]] = {
 }
 
 
-class NpuFusedBertAdam(Npu, RatesInGroups, Checked):
+class NpuFusedBertAdam(Npu, RatesInGroups, ApexRule):
     """Adam without bias correction, with decoupled decay, and with a schedule over `t_total` updates.
 
     As in Ascend's, any positive `max_grad_norm` clips all the gradients to a joint norm of 1.
