@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
 )
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.trainer.connectors import signal_connector
 from lightning.pytorch.tuner import Tuner
 
@@ -402,10 +402,9 @@ def test_what_cannot_work_is_refused_by_name(module, message):
 
 def test_other_strategies_are_refused_by_name():
     plugin, module = SurestepPrecision(), Slope()
-    module.trainer = pl.Trainer(
-        accelerator="cpu", strategy=ModelParallelStrategy(), plugins=plugin, logger=False
-    )
-    with pytest.raises(ValueError, match="ModelParallelStrategy"):
+    module.trainer = pl.Trainer(accelerator="cpu", plugins=plugin, logger=False)
+    module.trainer._accelerator_connector.strategy = FSDPStrategy()  # as an argument, it needs a GPU
+    with pytest.raises(ValueError, match="cannot run under FSDPStrategy"):
         plugin.convert_module(module)  # which comes after the strategy has started its processes
 
 
