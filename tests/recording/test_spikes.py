@@ -33,3 +33,14 @@ def test_the_log_and_the_page_name_a_spike_and_a_dropped_batch(tmp_path):
     ]
     page = path.with_suffix(".html").read_text(encoding="utf-8")
     assert "<dt>dropped</dt><dd>3</dd>" in page and "update 3: 2 dropped by quarantine" in page
+
+
+def test_one_dropped_batch_is_singular(tmp_path):
+    pytest.importorskip("plotly")
+    model, stepper = point(accumulate=2)
+    with surestep.Recorder(stepper, path := tmp_path / "run.jsonl"):
+        list(stepper.run([1, INF], model, quarantine=print))
+    assert report(path).stdout.splitlines()[0] == (
+        "warning: 1 micro-batch dropped. Quarantine found it at update 1. 1 of 1 window made an update "
+        "without it."
+    )

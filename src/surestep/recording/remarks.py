@@ -106,11 +106,13 @@ def _dropped(history: History) -> Iterator[Remark]:
     windows = history.windows
     if len(rows := np.flatnonzero(windows.dropped)):
         count, numbers = int(windows.dropped.sum()), dict.fromkeys(windows.number[rows])
+        them = "it" if count == 1 else "them"
         yield Remark(
             "warning",
             f"{count:,} micro-batch{'' if count == 1 else 'es'} dropped",
-            f"Quarantine found them at update {listing([f'{number:,.0f}' for number in numbers])}. "
-            f"{windows.applied[rows].sum():,.0f} of {some(len(rows), 'window')} made an update without them.",
+            f"Quarantine found {them} at update {listing([f'{number:,.0f}' for number in numbers])}. "
+            f"{windows.applied[rows].sum():,.0f} of {some(len(rows), 'window')} made an update "
+            f"without {them}.",
         )
 
 
