@@ -13,7 +13,7 @@ from surestep.optim.base import MasterOptimizer
 from tests.support.optimizers import every_optimizer
 from tests.support.ranks import mine, on, wrap
 from tests.support.steppers import Point
-from tests.support.tensors import parameter
+from tests.support.tensors import moves_storage, parameter
 
 
 @on(2)
@@ -213,6 +213,7 @@ def test_a_callback_runs_when_every_gradient_has_arrived():
     assert seen == [(1, 2)]
 
 
+@moves_storage
 def test_a_moved_storage_takes_its_aliases_along_and_keeps_its_memory_alive():
     param, memory = parameter([0.0, 0.0]), torch.arange(4.0)
     torch_private.move_storage(param.detach(), memory.untyped_storage()[8:16])

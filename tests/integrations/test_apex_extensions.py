@@ -17,7 +17,7 @@ from surestep.integrations.apex.contrib.combine_tensors import (
 from surestep.integrations.apex.multi_tensor_apply import multi_tensor_applier as apply
 from tests.support.apex import PAIRS, backward, fresh_amp, normed, point, scales, uncompiled, update  # noqa: F401
 from tests.support.steppers import INF, flat
-from tests.support.tensors import assert_same, full_values
+from tests.support.tensors import assert_same, full_values, moves_storage
 
 
 def flag():
@@ -92,6 +92,7 @@ def test_a_script_may_unscale_check_and_move_the_scale_itself(level, gradient):
     )
 
 
+@moves_storage
 def test_combining_a_state_dict_moves_the_parameters_which_still_save_alone():
     model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Linear(300, 300)).to(memory_format=torch.channels_last)
     before, entries = copy.deepcopy(model.state_dict()), list(model.state_dict().values())
@@ -112,6 +113,7 @@ def test_a_view_is_combined_without_its_base_and_mixed_dtypes_are_refused():
         combine_npu([base, flag()])
 
 
+@moves_storage
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("name", ["SGD", "NpuFusedAdamW"])
 def test_vectors_that_a_script_keeps_go_on_clipping_and_averaging(level, name):
@@ -153,6 +155,7 @@ def test_vectors_that_a_script_keeps_go_on_clipping_and_averaging(level, name):
     torch.testing.assert_close(run(True), run(False))
 
 
+@moves_storage
 def test_every_optimizer_gets_ascends_clip_and_the_models_vector():
     model, optimizer = point("O2", start=[1, 1], loss_scale=8)
     backward(model([3, 4]), optimizer, delay_unscale=True)

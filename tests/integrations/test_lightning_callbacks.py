@@ -123,6 +123,8 @@ def run(case, plugin, kind, folder, resume=None, extra=()):
 @pytest.mark.parametrize("case", CASES)
 def test_a_stock_callback_or_scheduler_gives_the_stock_run(case, tmp_path):
     """In fp32 to rounding. With bf16 weights and a foreign optimizer, as far as 8 bits can tell."""
+    if case == "WeightAveraging" and torch.__version__ < "2.14":
+        pytest.skip("an older torch's AveragedModel refuses an fp32 average of half weights")
     variants = {"stock": MOMENTUM, None: MOMENTUM, "bf16-weights": Foreign}
     for resumed in (False, True)[: 1 + CASES[case][2]]:
         wanted, found, half = (

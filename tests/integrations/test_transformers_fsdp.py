@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from transformers.utils import is_accelerate_available
 
 from tests.support.ranks import call, on, whole
 from tests.support.steppers import flat
@@ -114,7 +115,8 @@ def test_half_weights_are_computed_with_and_their_shards_are_fp32_masters(tmp_pa
         data, options = gradients(1024, 2**-9, -1024, 0), {"gradient_accumulation_steps": 2}
         trainer = on_point(model, data, tmp_path, given={"eval_dataset": data}, **options, **fsdp())
         model.register_forward_hook(lambda module, *_: seen.append(module.w.dtype), prepend=True)
-        trainer.evaluate()  # which shards the model, before there is an optimizer
+        if is_accelerate_available("1.16"):  # earlier ones refuse this in the stock Trainer too
+            trainer.evaluate()  # which shards the model, before there is an optimizer
         trainer.train()
     assert set(seen) == {torch.bfloat16} and whole(model.w).item() == 1 - 2**-11
 

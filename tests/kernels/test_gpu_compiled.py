@@ -8,6 +8,7 @@ from itertools import product
 
 import pytest
 import torch
+from packaging.version import Version
 
 import surestep
 from surestep.errors import log_once
@@ -118,7 +119,8 @@ def test_every_kernel_compiles_to_wide_accesses_and_few_registers(launches, tmp_
         loads, stores, most = promised(kernel, arguments)
         wide = [len(re.findall(rf"{verb}\.global\.v4\.b32", code["ptx"])) for verb in ("ld", "st")]
         assert (wide, stack) == ([loads, stores], 0), kernel.constants
-        assert registers <= most, kernel.constants
+        if Version(triton.__version__) >= Version("3.8"):  # the budgets are for its register allocator
+            assert registers <= most, kernel.constants
         if program in ("apply", "average", "add"):  # or it would not round as the interpreter does
             assert not re.search(r"fma\.|\.ftz|\.approx|div\.full", code["ptx"]), kernel.constants
 

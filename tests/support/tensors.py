@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
@@ -89,3 +90,9 @@ def assert_same(actual, expected):
 def snapshot(*optimizers):
     """A copy of all that an update may move."""
     return copy.deepcopy([([p.detach() for p in listed(each)], each.state_dict()) for each in optimizers])
+
+
+moves_storage = pytest.mark.skipif(
+    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
+    reason="this torch cannot move a tensor with its aliases",
+)

@@ -240,9 +240,15 @@ class Trainer(transformers.Trainer):
         return model, loader
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        outer = self.optimizer
         if self.accelerator.is_fsdp2:
-            ShardedTrainerCheckpoint.save_like_stock(self._guarded().optimizer)
-        super()._load_optimizer_and_scheduler(checkpoint)
+            # torch steps the optimizer to make its state. Accelerate before 1.16 would not unwrap ours.
+            self.optimizer = self._guarded().optimizer
+            ShardedTrainerCheckpoint.save_like_stock(self.optimizer)
+        try:
+            super()._load_optimizer_and_scheduler(checkpoint)
+        finally:
+            self.optimizer = outer
         self._resumed = checkpoint
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:

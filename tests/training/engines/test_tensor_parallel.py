@@ -365,6 +365,7 @@ def test_a_guarded_step_equals_the_big_batch(layout, style):
     assert distance(weights(run.stepper), expected) < 1e-5
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="an older torch adds them up itself, during backward")
 @on(2)
 def test_partial_half_gradients_are_added_up_in_fp32():
     model = nn.ParameterList([distribute_tensor(torch.zeros(1), mesh(2))])
