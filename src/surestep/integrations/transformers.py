@@ -128,6 +128,7 @@ class Trainer(transformers.Trainer):
 
     stepper: Stepper
     control: Any
+    optimizer: Any
     optimizer_cls_and_kwargs: Any
 
     def __init__(
